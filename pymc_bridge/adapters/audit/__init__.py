@@ -1,0 +1,63 @@
+"""The prior audit: find where PyMC's density is not normalised, and correct it or refuse."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_bridge.adapters.audit.custom import custom_mass, user_densities
+from pymc_bridge.adapters.audit.families import family_mass
+from pymc_bridge.adapters.audit.invalid import failing_conditions
+from pymc_bridge.adapters.audit.prior_mass import estimate_masses
+from pymc_bridge.adapters.audit.refusals import refuse_underflow, refuse_unsupported
+from pymc_bridge.adapters.audit.restrictions import restricted_mass
+from pymc_bridge.adapters.audit.terms import Correction, Restriction, probe_points
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.density import Array
+
+__all__ = ["Audit", "Correction", "audit_prior", "refuse_unsupported"]
+
+
+@dataclass(frozen=True)
+class Audit:
+    corrections: tuple[Correction, ...]
+    assumptions: tuple[str, ...]
+
+
+def audit_prior(
+    space: Space,
+    points: Array,
+    potentials: Mapping[str, str],
+    target_mcse: float,
+    rng: np.random.Generator,
+) -> Audit:
+    """Normalise the prior once, as a whole. `points` are rows from near the posterior."""
+    model = space.model
+    refuse_underflow(space, points)
+    probes = probe_points(space, points)
+    families = {rv: family_mass(space, rv, points) for rv in model.basic_RVs}
+    findings = {
+        rv: custom_mass(space, rv, points) or restricted_mass(space, rv, probes)
+        for rv in model.free_RVs
+    }
+    restrictions = [found for found in findings.values() if isinstance(found, Restriction)]
+    restrictions += failing_conditions(space, probes)
+    for potential in model.potentials:
+        if potentials[potential.name] == "prior":
+            term = model.replace_rvs_by_values([potential])[0]
+            restrictions.append(Restriction((potential.name,), "a prior Potential", term=term))
+
+    constants = {rv: found for rv, found in families.items() if found}
+    estimated, covered = estimate_masses(space, restrictions, constants, points, target_mcse, rng)
+    # An estimate takes in every variable that its restrictions depend on, exact or not.
+    exact = [f for rv, f in findings.items() if isinstance(f, Correction) and rv not in covered]
+    assumptions = [
+        f"The log density that you gave {name!r} is taken to be normalised."
+        for name in user_densities(model)
+    ]
+    assumptions += [
+        f"The Potential {name!r} is taken to be a normalised likelihood."
+        for name, role in potentials.items()
+        if role == "likelihood"
+    ]
+    return Audit((*constants.values(), *exact, *estimated), tuple(assumptions))

@@ -1,0 +1,143 @@
+"""Models for which no right number exists."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pytensor
+from pymc.distributions.transforms import _default_transform
+from pytensor.graph import Apply, Variable
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_bridge.adapters.graphs import kind, nodes
+from pymc_bridge.adapters.space import Model, Space
+from pymc_bridge.core.density import Array
+from pymc_bridge.errors import BridgeError
+
+_IMPROPER = {"FlatRV", "HalfFlatRV"}
+_POINT_MASSES = {"CensoredRV", "DiracDeltaRV", "_HurdleRV"}
+_CLIPPING = {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"}
+_MINIBATCH = {"MinibatchRandomVariable", "MinibatchOp", "MinibatchIndexRV"}
+_CORRECTED_ALONE = {"LKJCorrRV", "_LKJCholeskyCovRV", "CARRV", "ICARRV"}
+_UNDERFLOW = -600.0
+
+
+def refuse_unsupported(model: Model, potentials: Mapping[str, str] | None) -> dict[str, str]:
+    """Raise for whatever the graph alone rules out. Return the role of every Potential."""
+    if discrete := [value.name for value in model.discrete_value_vars]:
+        raise BridgeError(
+            f"The free variables {discrete} are discrete, and the estimators need a continuous "
+            f"posterior. Sum them out with `pymc_extras.marginalize(model, {discrete})`, and "
+            "sample that model."
+        )
+    for rv in model.basic_RVs:
+        if cause := _cause(model, rv):
+            raise BridgeError(f"{rv.name!r} {cause}")
+    for potential in model.potentials:
+        if {kind(node) for node in nodes([potential], model.basic_RVs)} & _MINIBATCH:
+            raise BridgeError(f"{potential.name!r} uses a minibatch. Use all of the data.")
+    return _potential_roles(model, dict(potentials or {}))
+
+
+def parts_of(model: Model, rv: Variable) -> Iterator[Apply]:
+    """Yield a variable's own node, and those of its components, `init_dist` and `sd_dist`."""
+    others = [other for other in model.basic_RVs if other is not rv]
+    pending = nodes([rv], others)
+    while pending:
+        yield (node := pending.pop(0))
+        pending += nodes(getattr(node.op, "inner_outputs", []))
+
+
+def _cause(model: Model, rv: Variable) -> str | None:
+    parts = list(parts_of(model, rv))
+    kinds, free = {kind(node) for node in parts}, rv in model.free_RVs
+    if kinds & _IMPROPER:
+        return (
+            "has an improper Flat or HalfFlat distribution, so the evidence is not defined. Give "
+            "it a proper one, such as a Normal or Uniform of a width that you can defend."
+        )
+    if (kinds | {kind(node) for node in nodes([model.rvs_to_values[rv]])}) & _MINIBATCH:
+        return (
+            "uses a minibatch or `total_size`, which makes the likelihood random or scaled. "
+            "Observe all of the data, without either."
+        )
+    if any(name.startswith("Simulator") for name in kinds):
+        return "is a Simulator, which has no likelihood to integrate. Write its density."
+    if free and (kinds & _POINT_MASSES or _clips(rv)):
+        return (
+            "is a free variable with a point mass (censored, hurdle or Dirac), which the sampler "
+            "cannot visit. Use a continuous prior, such as a Truncated one, or compare the point "
+            "and the continuous part as two models."
+        )
+    if inside := {kind(node) for node in parts if node is not rv.owner} & _CORRECTED_ALONE:
+        return (
+            f"has a component ({inside.pop().strip('_')[:-2]}) that PyMC may not normalise, and "
+            "inside another distribution that cannot be corrected. Make it a variable of its own."
+        )
+    if free and model.rvs_to_transforms[rv] is None and _needs_transform(rv):
+        return (
+            "lives on a constrained set (a simplex, zero-sum vectors or covariance matrices) but "
+            "has no transform, so its density has the wrong shape. Keep the default transform; "
+            "do not impute part of such a variable; in place of Wishart, use LKJCholeskyCov."
+        )
+    if free and "ZeroSumNormalRV" in kinds and pytensor.config.floatX != "float64":
+        return (
+            "is a ZeroSumNormal in float32, whose rounding loses prior mass: the precision is too "
+            'low. Set `pytensor.config.floatX = "float64"`, then build and sample the model again.'
+        )
+    return None
+
+
+def _clips(rv: Variable) -> bool:
+    """Tell whether a `CustomDist(dist=...)` censors a random variable."""
+    if not kind(rv.owner).startswith("CustomDist"):
+        return False
+    inner = nodes(getattr(rv.owner.op, "inner_outputs", []))
+    clipped = nodes(node.outputs[0] for node in inner if kind(node) in _CLIPPING)
+    return any(isinstance(node.op, RandomVariable) for node in clipped)
+
+
+def _needs_transform(rv: Variable) -> bool:
+    if kind(rv.owner) == "PartialObservedRV":
+        rv = rv.owner.inputs[0]
+    if kind(rv.owner) in ("DirichletRV", "StickBreakingWeightsRV", "ZeroSumNormalRV"):
+        return _default_transform(getattr(rv.owner.op, "core_op", rv.owner.op), rv) is not None
+    return kind(rv.owner) == "WishartRV"
+
+
+def _potential_roles(model: Model, roles: dict[str, str]) -> dict[str, str]:
+    names = [potential.name for potential in model.potentials]
+    if unknown := [name for name in roles if name not in names]:
+        raise BridgeError(f"`potentials` names {unknown}, but the model's Potentials are {names}.")
+    for name, role in roles.items():
+        if role not in ("prior", "likelihood"):
+            raise BridgeError(f'`potentials[{name!r}]` must be "prior" or "likelihood", not {role!r}.')
+    if undeclared := [name for name in names if name not in roles]:
+
+        def line(role: str) -> str:
+            pairs = ", ".join(f'"{name}": "{roles.get(name, role)}"' for name in names)
+            return f"potentials={{{pairs}}}"
+
+        raise BridgeError(
+            f"The Potentials {undeclared} could belong to the prior, which is then renormalised, "
+            "or to the likelihood, which is not. Say which, for each:\n"
+            f"    {line('prior')}  # a constraint or penalty on parameters\n"
+            f"    {line('likelihood')}  # a term that holds data"
+        )
+    return roles
+
+
+def refuse_underflow(space: Space, points: Array) -> None:
+    """Refuse a posterior that runs into the smallest float, past which its density is lost."""
+    for rv, block in zip(space.variables, space.blocks.values(), strict=True):
+        transform = space.model.rvs_to_transforms[rv]
+        if transform is None or points[:, block.span].min(initial=0) > _UNDERFLOW:
+            continue
+        row, column = np.unravel_index(points[:, block.span].argmin(), points[:, block.span].shape)
+        beyond = points[[row]]
+        beyond[0, block.span.start + column] = min(-800, beyond[0, block.span.start + column])
+        if not np.isfinite(space.density().values(beyond)[0]):
+            raise BridgeError(
+                f"{rv.name!r} has posterior mass so close to its bound that its density "
+                "underflows: the precision is too low. Use a less diffuse prior, such as a "
+                "LogNormal or HalfNormal in place of Gamma(0.001, 0.001)."
+            )

@@ -1,0 +1,121 @@
+"""Transforms that cover only part of a distribution, which PyMC does not renormalise."""
+
+import warnings
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.transforms import Ordered, _default_transform
+from pymc.logprob.transforms import ChainedTransform, CircularTransform, LogTransform, Transform
+from pytensor.graph import Variable
+from pytensor.graph.basic import equal_computations
+from scipy import special
+
+from pymc_bridge.adapters.audit.terms import Correction, Restriction
+from pymc_bridge.adapters.graphs import kind, plain, substitute
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.density import Array
+
+_PROBES = 24
+_FAR = 1e300
+
+
+def links(transform: Transform | None) -> list[Transform]:
+    if isinstance(transform, ChainedTransform):
+        return [link for inner in transform.transform_list for link in links(inner)]
+    return [] if transform is None else [transform]
+
+
+def default_transform(rv: Variable) -> Transform | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A mixture of unlike supports warns that it has none.
+        return _default_transform(getattr(rv.owner.op, "core_op", rv.owner.op), rv)
+
+
+def restricted_mass(space: Space, rv: Variable, probes: Array) -> Correction | Restriction | None:
+    """Give the exact correction if the mass is the same whatever the variable's parents are."""
+    chain, probes = links(space.model.rvs_to_transforms[rv]), probes[:_PROBES]
+    standard = not chain or (len(chain) == 1 and _is_default(chain[0], rv))
+    if standard and kind(rv.owner) == "_LKJCholeskyCovRV":
+        scales = rv.owner.inputs[-1]
+        if getattr(default_transform(scales), "name", None) in ("log", "logodds"):
+            return None
+        reason = "its sd_dist is restricted to positive values"
+        log_mass = _interval_mass(space, scales, [LogTransform()], probes)
+    elif standard:
+        return None
+    elif isinstance(chain[-1], Ordered):
+        reason = "an ordering keeps only part of the prior"
+        bounds = chain[:-1] + [LogTransform()] * chain[-1].positive
+        log_mass = _interval_mass(space, rv, bounds, probes) + _ordered_mass(space, rv, probes)
+    else:
+        reason = "its transform covers only part of the prior"
+        log_mass = _interval_mass(space, rv, chain, probes)
+    if not np.isfinite(log_mass):
+        return Restriction((rv.name,), reason, variable=rv)
+    return Correction(rv.name, -log_mass, reason) if abs(log_mass) > 1e-9 else None
+
+
+def _is_default(transform: Transform, rv: Variable) -> bool:
+    default = default_transform(rv)
+    if default is None or default.name != transform.name:
+        return False
+    if transform.name != "interval":
+        return True
+    if plain(rv) is not rv:
+        return False
+    value = rv.type()
+    graphs = ([one.backward(value, *rv.owner.inputs)] for one in (transform, default))
+    return bool(equal_computations(*graphs))
+
+
+def _interval_mass(space: Space, rv: Variable, chain: list[Transform], probes: Array) -> float:
+    """Return the log mass in the range of an elementwise chain, or NaN if it is not a constant."""
+    if not chain:
+        return 0.0
+    scalar = plain(rv) is rv and getattr(rv.owner.op, "ndim_supp", None) == 0
+    if not scalar or any(link.ndim_supp != 0 for link in chain):
+        return np.nan
+    if len(chain) == 1 and _is_default(chain[0], rv):
+        return 0.0
+    if isinstance(chain[0], CircularTransform):
+        ends = [pt.constant(-np.pi), pt.constant(np.pi)]
+    else:
+        whole = ChainedTransform(chain)
+        ends = [whole.backward(pt.constant(far), *rv.owner.inputs) for far in (-_FAR, _FAR)]
+    try:
+        below = [pm.logcdf(rv, pt.broadcast_to(end, rv.shape), warn_rvs=False) for end in ends]
+    except NotImplementedError:
+        return np.nan
+    masses = []
+    outputs = space.model.replace_rvs_by_values([*ends, *below])
+    for *places, first, second in space.evaluate(outputs, probes):
+        low, high = (
+            np.where(np.abs(place) >= _FAR, place > 0, np.exp(log_cdf))
+            for place, log_cdf in zip(places, (first, second), strict=True)
+        )
+        inside = np.abs(high - low)
+        # Any smaller and the difference is rounding error.
+        masses.append(np.log(inside).sum() if (inside > 1e-9).all() else np.nan)
+    return float(masses[0]) if np.ptp(masses) < 1e-9 else np.nan
+
+
+def _ordered_mass(space: Space, rv: Variable, probes: Array) -> float:
+    """Return -log K! for each row if the density ignores their order, and otherwise NaN."""
+    if plain(rv) is not rv:
+        return np.nan
+    shape = space.blocks[rv.name].user_shape
+    # A rotation and one swap generate every permutation.
+    orders = [np.roll(np.arange(shape[-1]), 1), np.r_[1, 0, 2 : shape[-1]] % shape[-1]]
+    (value,) = space.model.replace_rvs_by_values([rv])
+    holder = rv.type()
+    (density,) = space.model.replace_rvs_by_values([pm.logp(rv, holder, warn_rvs=False)])
+    outputs = []
+    for shuffled in (value, *(value[..., order] for order in orders)):
+        (terms,) = substitute([density], {holder: pt.specify_shape(shuffled, rv.type.shape)})
+        outputs.append(terms.sum(-1) if terms.ndim == len(shape) else terms)
+    results = np.array(list(space.evaluate(outputs, probes)))
+    finite = np.isfinite(results[:, 0]).reshape(len(results), -1).all(axis=1)
+    if not finite.any() or not np.allclose(results[finite], results[finite, :1], 1e-10, 1e-10):
+        return np.nan
+    return float(-np.prod(shape[:-1]) * special.gammaln(shape[-1] + 1))

@@ -1,0 +1,84 @@
+"""Check that a trace was sampled from the model that it comes with."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_bridge.adapters import traces
+from pymc_bridge.adapters.draws import Draws
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.density import Array
+from pymc_bridge.errors import BridgeError
+
+REMEDY = "Pass the model exactly as it was sampled, or sample this one."
+
+
+def verify_trace(idata: Any, space: Space, draws: Draws, log_density: Array, epsilon: float) -> bool:
+    """Refuse a trace of another model. Return whether its stored density proves it to be ours."""
+    stored = draws.stored_density
+    if stored is not None and _reproduces(stored, log_density, epsilon):
+        proven = True
+    else:
+        _compare_data(idata, space)
+        proven = False
+    if not (finite := np.isfinite(log_density)).all():
+        raise BridgeError(
+            f"The model gives {(~finite).sum()} of the draws zero or undefined density, so they do "
+            f"not belong to it{_culprit(space, draws.points[~finite][0])}. {REMEDY}"
+        )
+    if stored is None or proven:
+        return proven
+    # A constant gap leaves the posterior as it is: PyMC versions differ by such constants.
+    matched = draws.matched_density
+    if matched is not None:
+        for sign in (1, -1):
+            gaps = log_density - sign * matched
+            if np.quantile(np.abs(gaps - np.median(gaps)), 0.9) <= _tolerance(log_density, epsilon):
+                return False
+    raise BridgeError(
+        "The model's log density at the draws differs from the one that the sampler stored "
+        f"(median {np.median(log_density):.6g} against {np.median(stored):.6g}), so the draws come "
+        f"from other data, other priors or another parameterisation. {REMEDY}"
+    )
+
+
+def _tolerance(log_density: Array, epsilon: float) -> float:
+    return float(max(1e-7, 200 * epsilon * (10 + np.median(np.abs(log_density)))))
+
+
+def _reproduces(stored: Array, log_density: Array, epsilon: float) -> bool:
+    """Look for each value anywhere in the stored ones, so that no slicing can misalign them."""
+    ours = log_density.ravel()
+    if not np.isfinite(ours).any():
+        return False
+    for sign in (1, -1):  # NumPyro has stored the potential energy under the name `lp`.
+        theirs = np.sort(sign * stored.ravel())
+        after = np.searchsorted(theirs, ours).clip(1, len(theirs) - 1)
+        with np.errstate(invalid="ignore"):
+            gaps = np.fmin(np.abs(theirs[after] - ours), np.abs(theirs[after - 1] - ours))
+        # Draws close to a bound lose digits on the way to the user's scale and back.
+        if (gaps <= _tolerance(ours[np.isfinite(ours)], epsilon)).mean() > 0.7:
+            return True
+    return False
+
+
+def _compare_data(idata: Any, space: Space) -> None:
+    constants = {data.name: data.get_value() for data in space.model.data_vars}
+    for name, ours in (("observed_data", space.observations), ("constant_data", constants)):
+        theirs = traces.group(idata, name) or {}
+        for variable in ours.keys() & set(theirs):
+            first, second = (np.sort(np.ravel(a)) for a in (ours[variable], theirs[variable]))
+            if first.shape != second.shape or not np.allclose(first, second, 1e-6, 0, True):
+                raise BridgeError(
+                    f"The model's data for {variable!r} ({first.size} values) differ from the "
+                    f"trace's ({second.size} values). {REMEDY} After `pm.set_data`, set the "
+                    "original data again."
+                )
+
+
+def _culprit(space: Space, point: Array) -> str:
+    model = space.model
+    (terms,) = space.evaluate(model.logp(sum=False), point[None])
+    names = [variable.name for variable in (*model.basic_RVs, *model.potentials)]
+    bad = [name for name, term in zip(names, terms, strict=True) if not np.isfinite(term).all()]
+    return f" (see {', '.join(map(repr, bad))})" if bad else ""

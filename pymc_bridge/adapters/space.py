@@ -1,0 +1,195 @@
+"""A model's sampling space: its layout, its transforms and its compiled density."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pymc as pm
+import pytensor
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import Variable
+
+from pymc_bridge.adapters.graphs import Evaluator, interpret
+from pymc_bridge.core.density import Array, LogDensity, evaluate_rows
+from pymc_bridge.errors import BridgeError
+
+Model = pm.Model
+
+MAX_PARAMETERS = 200_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """One continuous free variable. `shape` is the sampler's, and `user_shape` the user's."""
+
+    name: str
+    value_name: str
+    shape: tuple[int, ...]
+    user_shape: tuple[int, ...]
+    span: slice
+
+    @property
+    def coordinates(self) -> Array:
+        return np.arange(self.span.start, self.span.stop)
+
+
+@dataclass
+class _Compiled:
+    """What is slow to build, and holds for as long as the model's graph and shapes do."""
+
+    key: tuple[Any, ...]
+    backward: Evaluator | None = None
+    forward: Evaluator | None = None
+    functions: dict[str, Any] = field(default_factory=dict)
+
+
+_COMPILED: WeakKeyDictionary[Model, _Compiled] = WeakKeyDictionary()
+
+
+def resolve_model(model: Any) -> Model:
+    if model is None:
+        model = pm.Model.get_context(error_if_none=False)
+        if model is None:
+            raise BridgeError("No model is in context. Pass `model=`, or call this in `with model:`.")
+    if not hasattr(model, "free_RVs"):
+        raise BridgeError(f"`model` must be a PyMC model, not a {type(model).__name__}.")
+    return model
+
+
+class Space:
+    """The flat unconstrained vector that PyMC's NUTS samples, with the maps to and from it.
+
+    Discrete variables are not part of it: they stay at their initial values.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.discrete = [model.values_to_rvs[value] for value in model.discrete_value_vars]
+        self.variables = [rv for rv in model.free_RVs if rv not in self.discrete]
+        if not self.variables:
+            raise BridgeError("The model has no continuous free variables.")
+        self.initial_point = model.initial_point(random_seed=0)
+        values = [model.rvs_to_values[rv] for rv in self.variables]
+        shapes = [self.initial_point[value.name].shape for value in values]
+        bounds = np.cumsum([0, *(int(np.prod(shape)) for shape in shapes)]).tolist()
+        self.size = bounds[-1]
+        if self.size > MAX_PARAMETERS:
+            raise BridgeError(
+                f"The model has {self.size:,} parameters, and the limit is {MAX_PARAMETERS:,}."
+            )
+
+        graph = (*model.basic_RVs, *model.potentials, *model.value_vars)
+        key = (*graph, *shapes, model.check_bounds, pytensor.config.floatX)
+        if model not in _COMPILED or _COMPILED[model].key != key:
+            _COMPILED[model] = _Compiled(key)
+        self._compiled = _COMPILED[model]
+
+        first = self._backward([self.initial_point[value.name][None] for value in values])
+        self.blocks = {
+            rv.name: Block(rv.name, value.name, shape, user.shape[1:], slice(start, stop))
+            for rv, value, shape, user, start, stop in zip(
+                self.variables, values, shapes, first, bounds, bounds[1:], strict=False
+            )
+        }
+        self.start = np.concatenate([self.initial_point[value.name].ravel() for value in values])
+        self.start = self.start.astype(float)
+
+    @cached_property
+    def function(self) -> Any:
+        """The very graph that `pm.NUTS` compiles, so that the two share PyTensor's cache."""
+        if "density" not in self._compiled.functions:
+            build = partial(
+                self.model.logp_dlogp_function, ravel_inputs=True, initial_point=self.initial_point
+            )
+            with self.model:
+                try:
+                    function = build()
+                except (NotImplementedError, NullTypeGradError):
+                    function = build(compute_grads=False)
+            self._compiled.functions["density"] = function
+        return self._compiled.functions["density"]
+
+    def density(self) -> LogDensity:
+        """Return the log density, Jacobian included, with a call count of its own."""
+        self.function.set_extra_values(self.initial_point)
+        compiled, dtype = self.function._pytensor_function, np.dtype(self.function.dtype)
+        compiled.trust_input = True
+
+        def batch(points: Array, gradient: bool) -> tuple[Array, Array]:
+            return evaluate_rows(compiled, points.astype(dtype, copy=False), gradient)
+
+        return LogDensity(batch, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
+
+    def unravel(self, points: Array) -> dict[str, Array]:
+        """Split vectors by variable name, staying on the sampler's scale."""
+        return {
+            name: points[..., block.span].reshape((*points.shape[:-1], *block.shape))
+            for name, block in self.blocks.items()
+        }
+
+    def constrain(self, points: Array) -> dict[str, Array]:
+        """Map rows of the sampling space to values on the user's scale."""
+        values = self._backward(list(self.unravel(points).values()))
+        return dict(zip(self.blocks, values, strict=True))
+
+    def unconstrain(self, values: Mapping[str, Array]) -> Array:
+        """Invert `constrain`. Values outside a transform's range come back not finite."""
+        if self._compiled.forward is None:
+            transforms = self.model.rvs_to_transforms
+            outputs = [
+                rv if transforms[rv] is None else transforms[rv].forward(rv, *rv.owner.inputs)
+                for rv in self.variables
+            ]
+            inputs = [*self.variables, *self.discrete, *self.model.observed_RVs]
+            self._compiled.forward = interpret(inputs, outputs, batched=True)
+        arrays = [values[name] for name in self.blocks]
+        data = [array[None] for array in self.observations.values()]
+        with np.errstate(all="ignore"):
+            flat = self._compiled.forward(*arrays, *self._discrete_values(), *data)
+        return np.hstack([array.reshape(len(array), -1) for array in flat], dtype=float)
+
+    def evaluate(self, outputs: Sequence[Variable], points: Array) -> Iterator[list[Array]]:
+        """Evaluate expressions in the model's value variables at each point, without compiling."""
+        function = interpret([self.model.rvs_to_values[rv] for rv in self.variables], outputs)
+        for point in points:
+            with np.errstate(all="ignore"):
+                values = function(*self.unravel(point).values())
+            yield values
+
+    @cached_property
+    def observations(self) -> dict[str, Array]:
+        observed = self.model.observed_RVs
+        values = interpret([], [self.model.rvs_to_values[rv] for rv in observed])()
+        return {rv.name: np.asarray(value) for rv, value in zip(observed, values, strict=True)}
+
+    @property
+    def angles(self) -> Array:
+        """The coordinates along which the density repeats every full turn."""
+        circular = [
+            self.blocks[rv.name].coordinates
+            for rv in self.variables
+            if getattr(self.model.rvs_to_transforms[rv], "name", None) == "circular"
+        ]
+        return np.concatenate([np.empty(0, int), *circular])
+
+    def label(self, coordinate: int) -> str:
+        """Name one coordinate for a message, as in `beta[2]`."""
+        block = next(b for b in self.blocks.values() if coordinate < b.span.stop)
+        if not block.shape or block.shape != block.user_shape:
+            return block.name
+        index = np.unravel_index(coordinate - block.span.start, block.shape)
+        return f"{block.name}[{', '.join(map(str, index))}]"
+
+    def _backward(self, values: list[Array]) -> list[Array]:
+        if self._compiled.backward is None:
+            inputs = [self.model.rvs_to_values[rv] for rv in (*self.variables, *self.discrete)]
+            outputs = self.model.replace_rvs_by_values(self.variables)
+            self._compiled.backward = interpret(inputs, outputs, batched=True)
+        with np.errstate(all="ignore"):
+            return self._compiled.backward(*values, *self._discrete_values())
+
+    def _discrete_values(self) -> list[Array]:
+        return [self.initial_point[rv.name][None] for rv in self.discrete]

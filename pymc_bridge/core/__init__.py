@@ -1,0 +1,1 @@
+"""Numerics: arrays and callables in, numbers and flags out."""

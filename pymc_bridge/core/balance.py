@@ -1,0 +1,76 @@
+"""Test whether draws follow a density, when the sampler stored nothing to compare with.
+
+Under the right density, gradients average zero and have covariance -1 with the draws. That fails
+at walls and jumps, so gradients only pick the directions. The test itself is detailed balance,
+which always holds: a shift or a stretch is accepted as often as its inverse.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_bridge.core.density import Array, LogDensity, evenly
+from pymc_bridge.core.mcmc import variance_of_mean
+from pymc_bridge.core.proposals import Folds
+from pymc_bridge.core.score_fit import fit_moments
+from pymc_bridge.core.transport import Affine
+
+_TEST_DRAWS = 2000
+_MOST_BLIND_DIRECTIONS = 6
+_LOG_STRETCH = 0.4
+
+
+@dataclass(frozen=True)
+class Imbalance:
+    """The largest departure, in standard errors, and the coordinate that it moves most."""
+
+    z_score: float
+    coordinate: int
+
+
+def largest_imbalance(density: LogDensity, folds: Folds) -> Imbalance:
+    """Choose directions on the first half of each fold, and test them on the second."""
+    size, half = density.size, folds.points.shape[1] // 2
+    chosen = folds.points[:, :half].reshape(-1, size)
+    affine = fit_moments(chosen, dense=size < min(len(chosen) / 10, 300))
+    kept = half + evenly(half, _TEST_DRAWS // len(folds.points))
+    points, values = folds.points[:, kept].reshape(-1, size), folds.log_density[:, kept]
+    white = affine.standardise(points)[0]
+
+    def accepted(moves: Array, log_volume: float = 0.0) -> Array:
+        changes = density.values(points + moves).reshape(values.shape) - values + log_volume
+        return np.exp(np.nan_to_num(changes, nan=-np.inf).clip(max=0))
+
+    worst = Imbalance(0.0, 0)
+    gradients = folds.gradients[:, :half].reshape(len(chosen), -1)
+    for direction in _suspects(affine, chosen, gradients):
+        step = affine.locate(direction[None])[0] - affine.centre
+        along = (white @ direction)[:, None] * step
+        shifted = accepted(0.7 * step) - accepted(-0.7 * step)
+        wider, narrower = (accepted(np.expm1(s) * along, s) for s in (_LOG_STRETCH, -_LOG_STRETCH))
+        for series in (shifted, wider - narrower):
+            z_score = abs(series.mean()) / np.sqrt(variance_of_mean(series) + 1e-6)
+            if z_score > worst.z_score:
+                worst = Imbalance(float(z_score), int(np.abs(step / affine.scales).argmax()))
+    return worst
+
+
+def _suspects(affine: Affine, points: Array, gradients: Array) -> Iterator[Array]:
+    """Yield unit vectors in whitened space along which the gradients look wrong."""
+    size = points.shape[1]
+    if not gradients.size:
+        yield from np.arange(size) == evenly(size, _MOST_BLIND_DIRECTIONS)[:, None]
+        return
+    white, pulled = affine.standardise(points)[0], affine.pull(np.nan_to_num(gradients, posinf=0, neginf=0))
+    drift = pulled.mean(axis=0) / (pulled.std(axis=0) + 1e-300)
+    products = white * pulled + 1
+    excess = products.mean(axis=0) / (products.std(axis=0) + 1e-300)
+    for worst in {np.abs(drift).argmax(), np.abs(excess).argmax()}:
+        yield (np.arange(size) == worst).astype(float)
+    if size > 1 and drift.any():
+        yield drift / np.linalg.norm(drift)
+    if size > 1 and affine.lower is not None:
+        stein = white.T @ pulled / len(white) + np.eye(size)
+        values, vectors = np.linalg.eigh(stein + stein.T)
+        yield vectors[:, np.abs(values).argmax()]

@@ -1,0 +1,58 @@
+"""Settle which coordinates are integrated out, given what the model's graph suggests."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_bridge.core.density import Array, LogDensity
+
+MAX_HYPER = 100
+_FEW_HYPER = 12
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    """The coordinates of each variable, by role.
+
+    `effects` are unconstrained variables, such as regression coefficients, that could serve on
+    either side.
+    """
+
+    latent: tuple[Array, ...]
+    effects: tuple[Array, ...]
+    hyper: tuple[Array, ...]
+
+    @property
+    def blocks(self) -> tuple[Array, ...]:
+        return self.latent + self.effects + self.hyper
+
+    def without(self, held: Array) -> "Hierarchy":
+        """Drop the variables that own these coordinates."""
+        roles = (self.latent, self.effects, self.hyper)
+        return Hierarchy(*(tuple(b for b in role if b[0] not in held) for role in roles))
+
+
+def integrated_blocks(density: LogDensity, point: Array, hierarchy: Hierarchy) -> list[Array]:
+    """Add to the latent blocks each effect that is better integrated out.
+
+    An effect joins if the conditional stays exactly Gaussian. Otherwise its joint mode with the
+    latent values is biased, so it stays outside for as long as the hyperparameters are few.
+    """
+    blocks, outside = list(hierarchy.latent), []
+    for effect in hierarchy.effects:
+        gaussian = _is_quadratic(density, point, np.concatenate([*blocks, effect]))
+        (blocks if gaussian else outside).append(effect)
+    outside.sort(key=len)
+    while outside and sum(map(len, [*hierarchy.hyper, *outside])) > _FEW_HYPER:
+        blocks.append(outside.pop())
+    return blocks
+
+
+def _is_quadratic(density: LogDensity, point: Array, coordinates: Array) -> bool:
+    rng = np.random.default_rng(0)
+    points = np.tile(point, (3, 1))
+    points[:, coordinates] += np.outer([1, 2, 3], rng.normal(0, 0.1, len(coordinates)))
+    gradients = density.values_and_gradients(points)[1][:, coordinates]
+    with np.errstate(invalid="ignore"):
+        bend = np.abs(np.diff(gradients, 2, axis=0))
+        return bool((bend <= density.epsilon**0.5 * np.abs(gradients).max(axis=0)).all())

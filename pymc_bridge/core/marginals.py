@@ -1,0 +1,87 @@
+"""Give each whitened coordinate its own skew and tails."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from pymc_bridge.core.density import Array, chunks
+
+_STEP = 0.125
+_KNOTS = np.arange(-40, 41) * _STEP
+_GRID = np.sinh(np.linspace(-4.2, 4.2, 281))
+_SATURATION = 6.0
+_AUTOCORRELATION = 3  # draws per effective draw, only to judge how noisy a fit is
+
+
+@dataclass(frozen=True)
+class Marginals:
+    """Piecewise linear maps: `quantiles[i, k]` is where coordinate i sits when w is knot k."""
+
+    quantiles: Array
+
+    def standardise(self, points: Array) -> tuple[Array, Array]:
+        first = np.arange(len(self.quantiles)) * len(_KNOTS)
+        cell = np.zeros(points.shape, np.intp)
+        for jump in (64, 32, 16, 8, 4, 2, 1):
+            ahead = np.minimum(cell + jump, len(_KNOTS) - 2)
+            cell = np.where(self.quantiles.take(first + ahead) <= points, ahead, cell)
+        left, slope = self._lines(cell)
+        return _KNOTS[cell] + (points - left) / slope, -np.log(slope).sum(axis=1)
+
+    def locate(self, white: Array) -> tuple[Array, Array]:
+        cell = np.nan_to_num((white - _KNOTS[0]) / _STEP).clip(0, len(_KNOTS) - 2).astype(np.intp)
+        left, slope = self._lines(cell)
+        return left + slope * (white - _KNOTS[cell]), -np.log(slope).sum(axis=1)
+
+    def _lines(self, cell: Array) -> tuple[Array, Array]:
+        index = cell + np.arange(len(self.quantiles)) * len(_KNOTS)
+        left = self.quantiles.take(index)
+        return left, (self.quantiles.take(index + 1) - left) / _STEP
+
+
+def marginals_from_scores(white: Array, gradients: Array) -> Marginals:
+    """Regress each coordinate's gradient on its value, and integrate the fitted curve.
+
+    Where coordinates are nearly independent the regression has almost no noise, so it can
+    correct the small skews that add up over thousands of groups.
+    """
+    parts = chunks(white.shape[1], 5 * len(white))
+    return Marginals(np.vstack([_integrate(white[:, part].T, gradients[:, part].T) for part in parts]))
+
+
+def _integrate(white: Array, gradients: Array) -> Array:
+    basis, excess = _basis(white), gradients + white
+    gram = basis @ basis.mT + 1e-6 * np.eye(basis.shape[1])
+    moments = basis @ excess[:, :, None]
+    weights = np.linalg.solve(gram, moments)
+    # Shrink toward the standard normal by the share of the fit that noise would explain.
+    explained = (weights * moments).sum(axis=(1, 2)) + 1e-300
+    noise = ((excess**2).sum(axis=1) - explained) / white.shape[1]
+    keep = (1 - _AUTOCORRELATION * basis.shape[1] * noise / explained).clip(0, 1)
+
+    low, high = white.min(axis=1, keepdims=True), white.max(axis=1, keepdims=True)
+    seen = _GRID.clip(low, high)
+    score = keep[:, None] * (weights.mT @ _basis(seen))[:, 0] - seen
+    # Beyond the draws, go on decaying: like a normal if it was one, and at least exponentially.
+    score -= (_GRID - seen) * (-score * seen / (seen**2 + 1e-9)).clip(0, 1) ** 2
+    score = np.where(high < _GRID, np.minimum(score, -0.5), score)
+    score = np.where(low > _GRID, np.maximum(score, 0.5), score)
+
+    widths = np.diff(_GRID)
+    rises = (score[:, 1:] + score[:, :-1]) / 2 * widths
+    log_density = np.cumsum(rises, axis=1) - rises
+    bulge = -np.diff(score, axis=1) * widths / 12
+    log_mass = log_density + np.log(special.exprel(rises.clip(-500, 500)) * widths) + bulge
+    mass = special.softmax(log_mass, axis=1) + 1e-300
+    below, above = np.cumsum(mass, axis=1)[:, :-1], np.cumsum(mass[:, ::-1], axis=1)[:, -2::-1]
+    normal = special.ndtri(np.minimum(below, above)) * np.where(below < above, 1, -1)
+    quantiles = np.array([np.interp(_KNOTS, row, _GRID[1:-1]) for row in normal])
+    return quantiles + 1e-6 * _KNOTS
+
+
+def _basis(white: Array) -> Array:
+    """Polynomials near the centre, which grow no faster than a line in the tails."""
+    bounded = _SATURATION * np.tanh(white / _SATURATION)
+    square = bounded * bounded
+    return np.stack([np.ones_like(white), white, square, square * bounded, square * square], axis=1)

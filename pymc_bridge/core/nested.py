@@ -1,0 +1,128 @@
+"""Maps that straighten a hierarchical posterior: latent values z to u = R(h) (z - mode(h))."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from pymc_bridge.core.conditional import Conditional, Modes
+from pymc_bridge.core.density import Array, chunks
+from pymc_bridge.core.factor import Factor
+
+_LARGEST_LOG_STRETCH = 8.0
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Where the latent values lie for a batch of h: z = centre + R^-1 (shift + stretch * u)."""
+
+    centre: Array
+    factor: Factor
+    shift: Array
+    log_stretch: Array
+
+    @property
+    def log_det(self) -> Array:
+        return self.factor.log_det - self.log_stretch.sum(axis=1)
+
+
+class NestedMap(ABC):
+    """A transport from parameter vectors to (h, u), in which u is close to standard normal."""
+
+    hyper: Array
+    latent: Array
+    width: int
+
+    @abstractmethod
+    def frame(self, hyper: Array) -> Frame: ...
+
+    def standardise(self, points: Array) -> tuple[Array, Array]:
+        return self.straighten(points, None)[:2]
+
+    def straighten(self, points: Array, gradients: Array | None) -> tuple[Array, Array, Array]:
+        """Return (h, u), the log Jacobian determinant, and the gradients with respect to u."""
+        straight, log_det = np.empty_like(points), np.empty(len(points))
+        pulled = np.empty((len(points), 0 if gradients is None else len(self.latent)))
+        for part in chunks(len(points), self.width):
+            hyper = points[part, self.hyper]
+            frame = self.frame(hyper)
+            stretch = np.exp(frame.log_stretch)
+            white = frame.factor.whiten(points[part, self.latent] - frame.centre)
+            straight[part] = np.c_[hyper, (white - frame.shift) / stretch]
+            log_det[part] = frame.log_det
+            if gradients is not None:
+                pulled[part] = frame.factor.pull(gradients[part, self.latent]) * stretch
+        return straight, log_det, pulled
+
+    def locate(self, straight: Array) -> tuple[Array, Array]:
+        points, log_det = np.empty_like(straight), np.empty(len(straight))
+        for part in chunks(len(straight), self.width):
+            hyper, white = np.hsplit(straight[part], [len(self.hyper)])
+            frame = self.frame(hyper)
+            offsets = frame.factor.colour(frame.shift + np.exp(frame.log_stretch) * white)
+            points[part, self.hyper], points[part, self.latent] = hyper, frame.centre + offsets
+            log_det[part] = frame.log_det
+        return points, log_det
+
+
+class LinearisedMap(NestedMap):
+    """Follow h from one anchor with no further density calls.
+
+    The whitened mode and the log of each scale move linearly at the anchor. Integrating both
+    rates together makes the map exact for a pure shift and for a pure rescaling, which are the
+    two ends between which centred and non-centred effects lie.
+    """
+
+    def __init__(self, conditional: Conditional, anchor: Modes, steps: Array) -> None:
+        """Measure the rates by central differences along the columns of `steps`."""
+        self.hyper, self.latent = conditional.hyper, conditional.latent
+        self.width = conditional.density.size
+        self.anchor, self.factor = anchor.points[0], anchor.factor
+        self.shift_rates = np.zeros((len(self.hyper), len(self.latent)))
+        self.stretch_rates = np.zeros_like(self.shift_rates)
+        if not (steps.size and len(self.latent)):
+            return
+        shifts, stretches = [], []
+        for step in steps.T:
+            starts = np.tile(self.anchor, (2, 1))
+            starts[:, self.hyper] += np.outer([1, -1], step)
+            ends = conditional.solve(starts, self.factor.scales, tolerance=1e-6)
+            usable = np.isfinite(ends.log_density).all()
+            shifts.append(usable * np.subtract(*ends.points[:, self.latent]) / 2)
+            stretches.append(usable * np.subtract(*ends.factor.log_diagonal) / -2)
+        lengths = np.linalg.norm(steps, axis=1, keepdims=True).clip(1e-300)
+        per_unit = np.linalg.pinv(steps / lengths).T / lengths * steps.any(axis=1, keepdims=True)
+        self.shift_rates = per_unit @ self.factor.whiten(np.array(shifts))
+        self.stretch_rates = per_unit @ np.array(stretches)
+
+    def frame(self, hyper: Array) -> Frame:
+        change = hyper - self.anchor[self.hyper]
+        log_stretch = (change @ self.stretch_rates).clip(-_LARGEST_LOG_STRETCH, _LARGEST_LOG_STRETCH)
+        shift = change @ self.shift_rates * special.exprel(log_stretch)
+        return Frame(self.anchor[self.latent], self.factor, shift, log_stretch)
+
+
+class NewtonMap(NestedMap):
+    """Solve for the mode and curvature at every h: exact in z for Gaussian models.
+
+    The start and the stopping rule depend on h alone, so the map is a valid one whether or not
+    Newton's method converges.
+    """
+
+    def __init__(self, conditional: Conditional, guide: LinearisedMap) -> None:
+        self.hyper, self.latent = conditional.hyper, conditional.latent
+        self.width = conditional.density.size + 2 * conditional.factor_size
+        self._conditional, self._guide = conditional, guide
+
+    def frame(self, hyper: Array) -> Frame:
+        starts = self._guide.locate(np.c_[hyper, np.zeros((len(hyper), len(self.latent)))])[0]
+        # Far from its anchor the guide overshoots, and the anchor itself is the better start.
+        anchored = starts.copy()
+        anchored[:, self.latent] = self._guide.anchor[self.latent]
+        guided, plain = self._conditional.density.values(np.r_[starts, anchored]).reshape(2, -1)
+        starts = np.where((guided >= plain)[:, None], starts, anchored)
+        scales = self._guide.factor.scales
+        modes = self._conditional.solve(starts, scales, tolerance=0.3, iterations=8)
+        none = np.zeros((len(hyper), 1))
+        return Frame(modes.points[:, self.latent], modes.factor, none, none)

@@ -1,0 +1,173 @@
+"""Choose a proposal by its measured overlap, and spend effort on it until the error is small."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_bridge.core.bridge import Bridge, estimate_bridge
+from pymc_bridge.core.conditional import Conditional
+from pymc_bridge.core.density import LogDensity, Region
+from pymc_bridge.core.hierarchy import MAX_HYPER, Hierarchy
+from pymc_bridge.core.modes import build_conditional
+from pymc_bridge.core.nested import LinearisedMap, NewtonMap
+from pymc_bridge.core.proposals import (
+    MAX_DENSE,
+    Folds,
+    Proposal,
+    Ratios,
+    curved_proposal,
+    measure_ratios,
+    moment_proposal,
+    nested_proposal,
+    score_proposal,
+)
+from pymc_bridge.core.score_fit import fit_moments
+from pymc_bridge.core.triangular import MAX_TRIANGULAR
+from pymc_bridge.errors import FitError
+
+BUDGET_SECONDS = 120.0
+MAX_PAIRS = 2**18
+_FIRST_ROUND_SECONDS = 20.0
+_PILOT_PAIRS = 256
+_FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
+_NEWTON_FIT_DRAWS = 1000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    bridge: Bridge
+    ratios: Ratios
+    proposal: str
+    conditional: Conditional | None
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """`pairs` is the size of a first round, set by counts so that a seed fixes the result."""
+
+    proposal: Proposal
+    mismatch: float
+    pairs: int
+    seconds_per_pair: float
+
+    @property
+    def expected_mcse(self) -> float:
+        return float(np.sqrt(self.mismatch / self.pairs))
+
+
+def run_bridge(
+    density: LogDensity,
+    folds: Folds,
+    hierarchy: Hierarchy,
+    target_mcse: float,
+    rng: np.random.Generator,
+    region: Region | None = None,
+    refine: bool = True,
+) -> Outcome:
+    """Integrate `density` over `region`, in which all the draws lie.
+
+    Without `refine`, stop after the first round whatever its error.
+    """
+    deadline = time.perf_counter() + BUDGET_SECONDS
+    target = density if region is None else density.within(region)
+    candidates = _Candidates(density, folds, hierarchy)
+    best: _Trial | None = None
+    for proposal in candidates:
+        trial = _pilot(density, target, proposal, folds, rng)
+        if best is None or trial.expected_mcse < best.expected_mcse:
+            best = trial
+        if best.expected_mcse < target_mcse / 10:
+            break
+        candidates.cheap_ones_suffice = best.expected_mcse < target_mcse / 4
+    assert best is not None
+
+    proposal, pairs = best.proposal.with_heavy_tails(best.mismatch), best.pairs
+    while pairs > _FEWEST_PAIRS and pairs * best.seconds_per_pair > _FIRST_ROUND_SECONDS:
+        pairs //= 2
+    while True:
+        ratios = measure_ratios(target, proposal, folds.thinned(max(400, pairs // 2)), pairs, rng)
+        bridge = estimate_bridge(ratios)
+        if not (refine and bridge.mcse > target_mcse) or bridge.shared_draws < 5:
+            break
+        # Aim past the target, so that stopping does not favour runs with a luckily small error.
+        wanted = pairs * 2 ** int(np.ceil(np.log2(2 * (bridge.mcse / target_mcse) ** 2)))
+        affordable = min(MAX_PAIRS, (deadline - time.perf_counter()) / best.seconds_per_pair)
+        if affordable < 2 * pairs or wanted > 64 * MAX_PAIRS:
+            break
+        pairs = min(wanted, 2 ** int(np.log2(affordable)))
+    return Outcome(bridge, ratios, best.proposal.name, candidates.conditional)
+
+
+def _pilot(
+    density: LogDensity,
+    target: LogDensity,
+    proposal: Proposal,
+    folds: Folds,
+    rng: np.random.Generator,
+) -> _Trial:
+    calls, start = density.calls, time.perf_counter()
+    ratios = measure_ratios(target, proposal, folds.thinned(_PILOT_PAIRS), _PILOT_PAIRS, rng)
+    seconds, calls = (time.perf_counter() - start) / _PILOT_PAIRS, density.calls - calls
+    pairs = min(2**17 * _PILOT_PAIRS / calls, 1.6e7 / density.size)
+    pairs = 2 ** int(np.log2(np.clip(pairs, _FEWEST_PAIRS, _USUAL_PAIRS)))
+    return _Trial(proposal, estimate_bridge(ratios).mismatch, pairs, seconds)
+
+
+class _Candidates:
+    """The proposals that apply, fitted one at a time, the likeliest and cheapest first."""
+
+    def __init__(self, density: LogDensity, folds: Folds, hierarchy: Hierarchy) -> None:
+        self._density, self._folds, self._hierarchy = density, folds, hierarchy
+        self.conditional: Conditional | None = None
+        self.cheap_ones_suffice = False
+
+    def __iter__(self) -> Iterator[Proposal]:
+        folds, size = self._folds, self._density.size
+        if size <= MAX_TRIANGULAR:
+            yield curved_proposal(folds)
+        if not self._density.has_gradient:
+            yield moment_proposal(folds)
+            return
+        guide, seconds_per_solve = self._linearise()
+        if guide is not None:
+            yield nested_proposal("nested, linearised", folds, guide)
+        crowding = size / folds.log_density.size
+        if size <= MAX_DENSE and not (self.cheap_ones_suffice and size > 300):
+            yield score_proposal(folds, ridge=0.0)
+            if crowding > 0.01 and not self.cheap_ones_suffice:
+                yield score_proposal(folds, ridge=3 * crowding**0.5)
+        if guide is None and crowding > 0.01:
+            yield score_proposal(folds, ridge=None)
+        if crowding < 0.05 and not self.cheap_ones_suffice:
+            yield moment_proposal(folds)
+        solves = _NEWTON_FIT_DRAWS + 4 * (_PILOT_PAIRS + _FEWEST_PAIRS)
+        affordable = solves * seconds_per_solve < 2 * BUDGET_SECONDS
+        if guide is not None and affordable and not self.cheap_ones_suffice:
+            assert self.conditional is not None
+            newton = NewtonMap(self.conditional, guide)
+            yield nested_proposal("nested", folds.thinned(_NEWTON_FIT_DRAWS), newton)
+
+    def _linearise(self) -> tuple[LinearisedMap | None, float]:
+        """Anchor the nested map at the draws' median, and time one conditional solve."""
+        if not self._hierarchy.latent:
+            return None, np.inf
+        points = self._folds.thinned(1000).points.reshape(-1, self._density.size)
+        centre = np.median(points, axis=0)
+        try:
+            conditional = build_conditional(self._density, centre, self._hierarchy)
+        except FitError:
+            return None, np.inf  # The other proposals need no curvature.
+        if len(conditional.hyper) > MAX_HYPER:
+            return None, np.inf
+        self.conditional = conditional
+        scales = fit_moments(points[:, conditional.latent], dense=False).scales
+        anchor = conditional.solve(centre[None], scales)
+        if not np.isfinite(anchor.log_density[0]):
+            return None, np.inf
+        steps = fit_moments(points[:, conditional.hyper], dense=True)
+        assert steps.lower is not None
+        start = time.perf_counter()
+        guide = LinearisedMap(conditional, anchor, steps.scales[:, None] * steps.lower)
+        return guide, (time.perf_counter() - start) / max(1, 2 * len(conditional.hyper))

@@ -1,0 +1,115 @@
+"""Prepare the integral, and run each estimator of it up to its verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pymc_bridge import verdicts
+from pymc_bridge.adapters.audit import Correction
+from pymc_bridge.adapters.belonging import REMEDY, verify_trace
+from pymc_bridge.adapters.draws import Draws
+from pymc_bridge.adapters.labels import label_slots, sign_slots
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.approximation import Gaussian
+from pymc_bridge.core.balance import largest_imbalance
+from pymc_bridge.core.density import Array, LogDensity, Region
+from pymc_bridge.core.domain import find_symmetries, wrap_angles
+from pymc_bridge.core.harmonic import Harmonic
+from pymc_bridge.core.laplace import check_laplace
+from pymc_bridge.core.mcmc import assess_mixing
+from pymc_bridge.core.planner import Outcome
+from pymc_bridge.core.proposals import Folds
+from pymc_bridge.errors import BridgeError
+from pymc_bridge.results import Estimate
+
+_LAPLACE_CHECK_PAIRS = 500
+
+
+@dataclass
+class Domain:
+    """The one copy of a repeating posterior that is integrated, and the points moved into it."""
+
+    points: Array
+    regions: list[Region] = field(default_factory=list)
+    corrections: list[Correction] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def contains(self, points: Array) -> Array:
+        return np.all([np.ones(len(points), bool), *(r(points) for r in self.regions)], axis=0)
+
+
+def fold_domain(space: Space, density: LogDensity, points: Array) -> Domain:
+    wrapped, turn = wrap_angles(points, space.angles)
+    domain = Domain(wrapped, [turn] if turn else [])
+    domain.corrections += [
+        Correction(name, 0.0, "it is periodic, and integrated over one turn")
+        for name, block in space.blocks.items()
+        if block.span.start in space.angles
+    ]
+    search = find_symmetries(density, wrapped, label_slots(space), sign_slots(space))
+    for symmetry in search.symmetries:
+        domain.points = symmetry.fold(domain.points)
+        domain.regions.append(symmetry.contains)
+        reason = f"label switching: {np.exp(symmetry.log_copies):.6g} equal modes"
+        domain.corrections.append(Correction(", ".join(symmetry.names), symmetry.log_copies, reason))
+    if search.unvisited:
+        domain.problems.append(verdicts.unvisited_mode(search.unvisited))
+    return domain
+
+
+def prepare_draws(
+    idata: Any, space: Space, density: LogDensity, draws: Draws
+) -> tuple[Folds, Domain]:
+    """Recompute the density, make sure that the draws follow it, and judge the chains."""
+    shape, points = draws.points.shape, draws.points.reshape(-1, space.size)
+    values, gradients = density.values_and_gradients(points)
+    proven = verify_trace(idata, space, draws, values.reshape(shape[:2]), density.epsilon)
+    domain = fold_domain(space, density, points)
+    if domain.regions:
+        values, gradients = density.values_and_gradients(domain.points)
+    folds = Folds.cut(domain.points, values, gradients)
+    mixing = assess_mixing(domain.points.reshape(shape), values.reshape(shape[:2]))
+    problems = verdicts.chain_problems(mixing, draws, space)
+    if not (proven or problems):
+        imbalance = largest_imbalance(density.within(domain.contains), folds)
+        if imbalance.z_score > verdicts.MAX_IMBALANCE:
+            raise BridgeError(
+                f"The draws of {space.label(imbalance.coordinate)} do not follow this model's "
+                f"posterior (they are {imbalance.z_score:.0f} standard errors off). They come from "
+                f"other data, other priors, an approximation or an unfinished run. {REMEDY}"
+            )
+    domain.problems += problems
+    return folds, domain
+
+
+def bridge_estimate(outcome: Outcome, draws: Draws, domain: Domain) -> Estimate:
+    bridge = outcome.bridge
+    note = f"proposal: {outcome.proposal}; overlap {bridge.overlap:.0%}"
+    if bridge.undefined_share:
+        note += f"; density NaN at {bridge.undefined_share:.2%} of its points"
+    problems = domain.problems + verdicts.bridge_problems(bridge, draws)
+    return _judged("bridge", bridge.log_evidence, bridge.mcse, problems, note)
+
+
+def harmonic_estimate(harmonic: Harmonic, draws: Draws, domain: Domain) -> Estimate:
+    problems = domain.problems + verdicts.harmonic_problems(harmonic, draws)
+    note = f"mean of {len(harmonic.by_tau)} truncations"
+    return _judged("harmonic", harmonic.log_evidence, harmonic.mcse, problems, note)
+
+
+def laplace_estimate(
+    density: LogDensity, gaussian: Gaussian, domain: Domain, rng: np.random.Generator
+) -> Estimate:
+    check = check_laplace(density.within(domain.contains), gaussian, _LAPLACE_CHECK_PAIRS, rng)
+    problems = domain.problems + verdicts.laplace_problems(check)
+    nested = len(gaussian.nested.hyper) and len(gaussian.nested.latent)
+    note = "nested, at the marginal mode" if nested else "at the mode"
+    error = float(np.hypot(check.gap, check.mcse))
+    return _judged("laplace", gaussian.log_evidence, error, problems, note)
+
+
+def _judged(method: str, log_ml: float, mcse: float, problems: Sequence[str], note: str) -> Estimate:
+    mcse = np.nan if problems else mcse
+    return Estimate(method=method, log_ml=log_ml, mcse=mcse, problems=tuple(problems), note=note)

@@ -1,0 +1,174 @@
+"""What the evidence functions return. Plain values only: no model, and no callable."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from pymc_bridge import reports
+from pymc_bridge.core.fingerprint import Fingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """One estimator's answer. `note` says how it was made, or why it was skipped."""
+
+    method: str
+    log_ml: float = np.nan
+    mcse: float = np.nan
+    problems: tuple[str, ...] = ()
+    note: str = ""
+
+    @property
+    def reliable(self) -> bool:
+        return bool(np.isfinite(self.log_ml)) and not self.problems
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MarginalLikelihood:
+    """A log marginal likelihood, its error and its verdict.
+
+    Attributes
+    ----------
+    log_ml : float
+        Natural log of the evidence, corrections included. NaN if the method gives no number.
+    mcse : float
+        Monte Carlo standard error of `log_ml`; for Laplace, its measured error. NaN when the
+        diagnostics discredit it.
+    method : str
+        The estimator behind `log_ml`.
+    reliable : bool
+        Whether `problems` is empty.
+    problems : tuple of str
+        Each doubt, with what to do about it.
+    corrections : dict
+        What was added to the plain integral of PyMC's density, by variable name. `reasons` has
+        the cause of each.
+    assumptions : tuple of str
+        What was taken on trust.
+    estimates : pandas.DataFrame
+        The estimators side by side.
+    by_tau : dict
+        The harmonic mean at each truncation probability that holds enough draws.
+    spread : float
+        The range of `by_tau`.
+    n_draws, n_parameters, n_evaluations : int
+        Posterior draws given, size of the sampling space, and density evaluations spent.
+    data : Fingerprint
+        A summary of the observed values, by which comparisons check that they are fair.
+    """
+
+    method: str
+    log_ml: float
+    mcse: float
+    problems: tuple[str, ...]
+    corrections: dict[str, float]
+    reasons: dict[str, str]
+    assumptions: tuple[str, ...]
+    estimators: tuple[Estimate, ...]
+    by_tau: dict[float, float] = field(default_factory=dict)
+    spread: float = np.nan
+    n_draws: int
+    n_parameters: int
+    n_evaluations: int
+    data: Fingerprint
+
+    @property
+    def reliable(self) -> bool:
+        return not self.problems
+
+    @property
+    def estimates(self) -> pd.DataFrame:
+        rows = {
+            row.method: (row.log_ml, row.mcse, row.reliable, row.note) for row in self.estimators
+        }
+        table = pd.DataFrame.from_dict(rows, "index", columns=["log_ml", "mcse", "reliable", "note"])
+        return table.rename_axis("method")
+
+    def __repr__(self) -> str:
+        return self._report().text()
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+    def _report(self) -> reports.Report:
+        rows = [
+            (
+                row.method,
+                reports.number(row.log_ml, row.mcse),
+                reports.error(row.mcse),
+                "reliable" if row.reliable else "not reliable" if row.problems else "skipped",
+                row.note,
+            )
+            for row in self.estimators
+        ]
+        facts = [f"{self.n_parameters:,} parameters", f"{self.n_evaluations:,} density evaluations"]
+        lines = [", ".join([f"{self.n_draws:,} draws"] * bool(self.n_draws) + facts)]
+        if self.by_tau:
+            values = ", ".join(f"{tau:g}: {value:.3f}" for tau, value in self.by_tau.items())
+            lines.append(f"Harmonic mean by truncation: {values}; spread {self.spread:.3f}")
+        corrections = [
+            f"{name}: {value:+.4f} ({self.reasons[name]})" for name, value in self.corrections.items()
+        ]
+        return reports.Report(
+            title=f"Log marginal likelihood: {reports.with_error(self.log_ml, self.mcse)} "
+            f"({self.method}, {reports.verdict(self.reliable)})",
+            table=[("method", "log_ml", "mcse", "verdict", "note"), *rows],
+            lines=lines,
+            lists={
+                "Problems": self.problems,
+                "Corrections included": corrections,
+                "Assumptions": self.assumptions,
+            },
+        )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class BayesFactor:
+    """The evidence for one model over another.
+
+    Attributes
+    ----------
+    log_bf : float
+        Natural log of the Bayes factor. Positive values favour the numerator.
+    bf : float
+        The Bayes factor itself: infinite or zero where a float cannot hold it.
+    mcse : float
+        Monte Carlo standard error of `log_bf`.
+    reliable : bool
+        Whether `problems`, which takes in those of both models, is empty.
+    """
+
+    log_bf: float
+    mcse: float
+    problems: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def bf(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(self.log_bf))
+
+    @property
+    def reliable(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        return self._report().text()
+
+    def _repr_html_(self) -> str:
+        return self._report().html()
+
+    def _report(self) -> reports.Report:
+        lines = [f"Log Bayes factor: {reports.with_error(self.log_bf, self.mcse)}"]
+        if abs(self.log_bf) <= 2 * np.nan_to_num(self.mcse):
+            lines.append("It favours neither model by more than its Monte Carlo error.")
+        elif np.isfinite(self.log_bf):
+            winner = "numerator" if self.log_bf > 0 else "denominator"
+            lines.append(f"It favours the {winner} by {reports.exponential(abs(self.log_bf))} to 1.")
+        return reports.Report(
+            title=f"Bayes factor: {reports.exponential(self.log_bf)} "
+            f"({reports.verdict(self.reliable)})",
+            lines=lines,
+            lists={"Problems": self.problems, "Notes": self.notes},
+        )
