@@ -34,7 +34,9 @@ def gaussian_marginal(y, design):
         factor = linalg.cholesky(precision + gram / sigma**2, lower=True)
         half = linalg.solve_triangular(factor, projected / sigma**2, lower=True)
         logdet = 2 * np.log(np.diag(factor)).sum() - np.linalg.slogdet(precision)[1]
-        return -0.5 * (len(y) * np.log(2 * np.pi * sigma**2) + logdet + total / sigma**2 - half @ half)
+        return -0.5 * (
+            len(y) * np.log(2 * np.pi * sigma**2) + logdet + total / sigma**2 - half @ half
+        )
 
     return marginal
 
@@ -74,7 +76,9 @@ def integrate(log_density, start, points=2048, replicates=4):
 
 def hessian(f, x, step=0.01):
     steps = step * np.eye(len(x))
-    differences = [[f(x + a + b) - f(x + a - b) - f(x - a + b) + f(x - a - b) for a in steps] for b in steps]
+    differences = [
+        [f(x + a + b) - f(x + a - b) - f(x - a + b) + f(x - a - b) for a in steps] for b in steps
+    ]
     return np.array(differences) / (4 * step**2)
 
 

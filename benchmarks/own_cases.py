@@ -142,7 +142,9 @@ def centred_slopes(groups=60):
         sd, r = np.exp(t[:3]), np.tanh(t[3])
         covariance = np.outer(sd[:2], sd[:2]) * np.array([[1, r], [r, 1]])
         precision = linalg.block_diag(np.eye(2) / 9, *[linalg.inv(covariance)] * groups)
-        return log_halfnormal(t[:3], 2) + np.log(0.75 * (1 - r**2) ** 2) + marginal(precision, sd[2])
+        return (
+            log_halfnormal(t[:3], 2) + np.log(0.75 * (1 - r**2) ** 2) + marginal(precision, sd[2])
+        )
 
     return Case(model, collapsed, (0.0, -0.3, 0.0, 0.3))
 

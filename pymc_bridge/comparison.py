@@ -129,7 +129,9 @@ def _require_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
 def _prior_probabilities(given: PriorProbabilities, names: list[Hashable]) -> Array:
     if isinstance(given, Mapping | pd.Series):
         if set(given.keys()) != set(names):
-            raise BridgeError(f"`prior_probs` names {list(given.keys())}, but the models are {names}.")
+            raise BridgeError(
+                f"`prior_probs` names {list(given.keys())}, but the models are {names}."
+            )
         given = [given[name] for name in names]
     values = np.ones(len(names)) if given is None else np.asarray(given)
     valid = values.shape == (len(names),) and values.dtype.kind in "fi"

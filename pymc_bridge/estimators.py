@@ -53,7 +53,9 @@ def fold_domain(space: Space, density: LogDensity, points: Array) -> Domain:
         domain.points = symmetry.fold(domain.points)
         domain.regions.append(symmetry.contains)
         reason = f"label switching: {np.exp(symmetry.log_copies):.6g} equal modes"
-        domain.corrections.append(Correction(", ".join(symmetry.names), symmetry.log_copies, reason))
+        domain.corrections.append(
+            Correction(", ".join(symmetry.names), symmetry.log_copies, reason)
+        )
     if search.unvisited:
         domain.problems.append(verdicts.unvisited_mode(search.unvisited))
     return domain
@@ -110,6 +112,8 @@ def laplace_estimate(
     return _judged("laplace", gaussian.log_evidence, error, problems, note)
 
 
-def _judged(method: str, log_ml: float, mcse: float, problems: Sequence[str], note: str) -> Estimate:
+def _judged(
+    method: str, log_ml: float, mcse: float, problems: Sequence[str], note: str
+) -> Estimate:
     mcse = np.nan if problems else mcse
     return Estimate(method=method, log_ml=log_ml, mcse=mcse, problems=tuple(problems), note=note)

@@ -30,7 +30,10 @@ class Report:
 
     def html(self) -> str:
         # The classes stop MathJax from reading a name with dollar signs as a formula.
-        parts = ['<div class="tex2jax_ignore mathjax_ignore">', _tag("p", _tag("b", escape(self.title)))]
+        parts = [
+            '<div class="tex2jax_ignore mathjax_ignore">',
+            _tag("p", _tag("b", escape(self.title))),
+        ]
         if self.table:
             head, *body = (
                 _tag("tr", "".join(_cell(cell, not index) for cell in row))

@@ -82,7 +82,9 @@ class MarginalLikelihood:
         rows = {
             row.method: (row.log_ml, row.mcse, row.reliable, row.note) for row in self.estimators
         }
-        table = pd.DataFrame.from_dict(rows, "index", columns=["log_ml", "mcse", "reliable", "note"])
+        table = pd.DataFrame.from_dict(
+            rows, "index", columns=["log_ml", "mcse", "reliable", "note"]
+        )
         return table.rename_axis("method")
 
     def __repr__(self) -> str:
@@ -108,7 +110,8 @@ class MarginalLikelihood:
             values = ", ".join(f"{tau:g}: {value:.3f}" for tau, value in self.by_tau.items())
             lines.append(f"Harmonic mean by truncation: {values}; spread {self.spread:.3f}")
         corrections = [
-            f"{name}: {value:+.4f} ({self.reasons[name]})" for name, value in self.corrections.items()
+            f"{name}: {value:+.4f} ({self.reasons[name]})"
+            for name, value in self.corrections.items()
         ]
         return reports.Report(
             title=f"Log marginal likelihood: {reports.with_error(self.log_ml, self.mcse)} "
@@ -165,7 +168,9 @@ class BayesFactor:
             lines.append("It favours neither model by more than its Monte Carlo error.")
         elif np.isfinite(self.log_bf):
             winner = "numerator" if self.log_bf > 0 else "denominator"
-            lines.append(f"It favours the {winner} by {reports.exponential(abs(self.log_bf))} to 1.")
+            lines.append(
+                f"It favours the {winner} by {reports.exponential(abs(self.log_bf))} to 1."
+            )
         return reports.Report(
             title=f"Bayes factor: {reports.exponential(self.log_bf)} "
             f"({reports.verdict(self.reliable)})",

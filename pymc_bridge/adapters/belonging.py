@@ -13,7 +13,9 @@ from pymc_bridge.errors import BridgeError
 REMEDY = "Pass the model exactly as it was sampled, or sample this one."
 
 
-def verify_trace(idata: Any, space: Space, draws: Draws, log_density: Array, epsilon: float) -> bool:
+def verify_trace(
+    idata: Any, space: Space, draws: Draws, log_density: Array, epsilon: float
+) -> bool:
     """Refuse a trace of another model. Return whether its stored density proves it to be ours."""
     stored = draws.stored_density
     if stored is not None and _reproduces(stored, log_density, epsilon):

@@ -18,7 +18,9 @@ Evaluator = Callable[..., list[Array]]
 def substitute(outputs: Sequence[Variable], values: Mapping[Variable, Variable]) -> list[Variable]:
     """Return copies of `outputs` with variables replaced. The originals are left as they are."""
     named = {
-        old: as_xtensor(plain(new), dims=old.type.dims) if isinstance(old.type, XTensorType) else new
+        old: as_xtensor(plain(new), dims=old.type.dims)
+        if isinstance(old.type, XTensorType)
+        else new
         for old, new in values.items()
     }
     return list(replace_vars_in_graphs(outputs, named))
@@ -37,7 +39,9 @@ def interpret(
     `inputs` may be inner nodes, such as random variables: the graph is cut there.
     """
     tensors = [pt.tensor(dtype=old.type.dtype, shape=old.type.shape) for old in inputs]
-    graph = substitute([plain(output) for output in outputs], dict(zip(inputs, tensors, strict=True)))
+    graph = substitute(
+        [plain(output) for output in outputs], dict(zip(inputs, tensors, strict=True))
+    )
     if any(isinstance(node.type, XTensorType) for node in ancestors(graph)):
         graph = rewrite_graph(graph, include=("lower_xtensor", "canonicalize"))
     if batched:

@@ -34,13 +34,19 @@ def label_slots(space: Space) -> list[Slot]:
         inputs = node.inputs[2:] if "Mixture" in kind(node) else node.inputs
         sources = [set(ancestors([variable])) & free for variable in inputs]
         owned = [
-            tuple(rv.name for rv in space.variables if sum(rv in s for s in sources) == 1 and rv in own)
+            tuple(
+                rv.name
+                for rv in space.variables
+                if sum(rv in s for s in sources) == 1 and rv in own
+            )
             for own in sources
         ]
         for names in _alike(space, [names for names in owned if names]):
             if names not in seen:
                 seen.add(names)
-                index = [np.concatenate([space.blocks[n].coordinates for n in row]) for row in names]
+                index = [
+                    np.concatenate([space.blocks[n].coordinates for n in row]) for row in names
+                ]
                 slots.append(Slot(sum(names, ()), np.array(index), np.eye(len(names))))
     return slots
 

@@ -53,7 +53,9 @@ def resolve_model(model: Any) -> Model:
     if model is None:
         model = pm.Model.get_context(error_if_none=False)
         if model is None:
-            raise BridgeError("No model is in context. Pass `model=`, or call this in `with model:`.")
+            raise BridgeError(
+                "No model is in context. Pass `model=`, or call this in `with model:`."
+            )
     if not hasattr(model, "free_RVs"):
         raise BridgeError(f"`model` must be a PyMC model, not a {type(model).__name__}.")
     return model
@@ -94,8 +96,7 @@ class Space:
                 self.variables, values, shapes, first, bounds, bounds[1:], strict=False
             )
         }
-        self.start = np.concatenate([self.initial_point[value.name].ravel() for value in values])
-        self.start = self.start.astype(float)
+        self.start = self.ravel(self.initial_point)
 
     @cached_property
     def function(self) -> Any:
@@ -122,6 +123,10 @@ class Space:
             return evaluate_rows(compiled, points.astype(dtype, copy=False), gradient)
 
         return LogDensity(batch, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
+
+    def ravel(self, point: Mapping[str, Array]) -> Array:
+        """Flatten one of PyMC's points, which are keyed by value variable."""
+        return np.hstack([np.ravel(point[b.value_name]) for b in self.blocks.values()], dtype=float)
 
     def unravel(self, points: Array) -> dict[str, Array]:
         """Split vectors by variable name, staying on the sampler's scale."""

@@ -1,6 +1,7 @@
 """The Gaussian at the mode: plain Laplace, or nested for empirical Bayes."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,7 +55,16 @@ class Gaussian:
         """Invert `offsets`."""
         change = offsets[:, self.nested.hyper]
         latent = self.nested.factor.whiten(offsets[:, self.nested.latent])
-        return np.c_[np.linalg.solve(self.root, change.T).T, latent - change @ self.nested.shift_rates]
+        return np.c_[
+            np.linalg.solve(self.root, change.T).T, latent - change @ self.nested.shift_rates
+        ]
+
+    def rearranged(self, places: Array) -> "Gaussian":
+        """Return the same Gaussian with coordinate i moved to `places[i]`."""
+        nested = copy(self.nested)
+        nested.hyper, nested.latent = places[nested.hyper], places[nested.latent]
+        nested.anchor = nested.anchor[np.argsort(places)]
+        return replace(self, nested=nested)
 
     def variances(self) -> Array:
         """Return marginal variances, hyperparameter uncertainty included."""
@@ -83,7 +93,7 @@ def fit_gaussian(conditional: Conditional, start: Array, held: Array = NOTHING) 
         raise FitError("the optimiser found no smooth mode")
 
     root = np.zeros((len(hyper), len(hyper)))
-    root[np.ix_(is_free, is_free)] = peak.root
+    root[np.ix_(is_free, is_free)] = _aligned(peak.root)
     nested = LinearisedMap(conditional, modes, root[:, is_free] / 2)
     if len(held):
         values = modes.points[0, hyper[~is_free]]
@@ -91,6 +101,14 @@ def fit_gaussian(conditional: Conditional, start: Array, held: Array = NOTHING) 
         root[~is_free, ~is_free] = axis_scales(others, values, _guess_scales(values))
     volume = np.linalg.slogdet(peak.root)[1] + len(free) * LOG_2PI / 2
     return Gaussian(nested, root, float(modes.log_marginal[0] + volume))
+
+
+def _aligned(root: Array) -> Array:
+    """Rotate a root so that each white coordinate stays as close as it can to its own parameter."""
+    if not len(root):
+        return root
+    left, _, right = np.linalg.svd(root / np.linalg.norm(root, axis=1, keepdims=True))
+    return root @ right.T @ left.T
 
 
 def _guess_scales(values: Array) -> Array:

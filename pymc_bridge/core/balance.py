@@ -62,7 +62,10 @@ def _suspects(affine: Affine, points: Array, gradients: Array) -> Iterator[Array
     if not gradients.size:
         yield from np.arange(size) == evenly(size, _MOST_BLIND_DIRECTIONS)[:, None]
         return
-    white, pulled = affine.standardise(points)[0], affine.pull(np.nan_to_num(gradients, posinf=0, neginf=0))
+    white, pulled = (
+        affine.standardise(points)[0],
+        affine.pull(np.nan_to_num(gradients, posinf=0, neginf=0)),
+    )
     drift = pulled.mean(axis=0) / (pulled.std(axis=0) + 1e-300)
     products = white * pulled + 1
     excess = products.mean(axis=0) / (products.std(axis=0) + 1e-300)

@@ -73,7 +73,9 @@ def estimate_bridge(ratios: Ratios) -> Bridge:
     tried = []
     for log_odds in np.log(posterior.size / proposal.size / _PROPOSAL_WORTH):
         estimate = solve_bridge(posterior, proposal, log_odds)
-        tried.append((_variance(posterior - estimate, proposal - estimate, log_odds), estimate, log_odds))
+        tried.append(
+            (_variance(posterior - estimate, proposal - estimate, log_odds), estimate, log_odds)
+        )
     variance, log_evidence, log_odds = min(tried)
     left, right = _terms(posterior, proposal, log_evidence, log_odds)
     variance += (1e-14 * abs(log_evidence)) ** 2 + 1e-20
@@ -115,7 +117,9 @@ def _variance(posterior: Array, proposal: Array, log_odds: float) -> float:
     # Large weights that the proposal's draws happened to miss show among the posterior's draws.
     missed = posterior[posterior > proposal.max()]
     log_mean = special.logsumexp(special.log_expit(proposal + log_odds)) - np.log(proposal.size)
-    excess = np.exp(special.log_expit(missed + log_odds) - log_mean - missed / 2) - np.exp(-missed / 2)
+    excess = np.exp(special.log_expit(missed + log_odds) - log_mean - missed / 2) - np.exp(
+        -missed / 2
+    )
     from_proposal += (excess**2).sum() / posterior.size / proposal.size
     # Each fold's draws also shape the other folds' proposals, which at worst doubles their part.
     return float(from_proposal + 2 * variance_of_mean(left - left.mean(axis=1, keepdims=True)))

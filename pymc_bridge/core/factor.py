@@ -7,11 +7,12 @@ from scipy.sparse.linalg import SuperLU, splu, spsolve_triangular
 from pymc_bridge.core.density import Array, chunks
 
 _SMALLEST_PIVOT = 1e-11
+_NEGLIGIBLE = 1e-4
 _EXACT_VARIANCES = 3000
 _VARIANCE_DRAWS = 1000
 
 
-def _symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
+def symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
     # With no pivoting, LU is LDL'. Panels of one column are 15 times faster at this sparsity.
     options = {"SymmetricMode": True, "Equil": False}
     return splu(matrix, ordering, diag_pivot_thresh=0, relax=1, panel_size=1, options=options)
@@ -25,9 +26,9 @@ def elimination_order(pattern: sparse.csc_array) -> tuple[Array, int]:
     dense = degree > 10 * np.sqrt(len(degree))
     order = np.flatnonzero(~dense)
     if len(order):
-        order = order[np.argsort(_symmetric_lu(dominant[order][:, order], "MMD_AT_PLUS_A").perm_c)]
+        order = order[np.argsort(symmetric_lu(dominant[order][:, order], "MMD_AT_PLUS_A").perm_c)]
     order = np.r_[order, np.flatnonzero(dense)]
-    return order, _symmetric_lu(dominant[order][:, order], "NATURAL").L.nnz
+    return order, symmetric_lu(dominant[order][:, order], "NATURAL").L.nnz
 
 
 def _decompose(
@@ -42,7 +43,7 @@ def _decompose(
     if not size:
         return matrix, matrix, np.ones((count, 0))
     try:
-        lu = _symmetric_lu(matrix, "NATURAL")
+        lu = symmetric_lu(matrix, "NATURAL")
     except RuntimeError:
         return None
     lower, pivots = lu.L, lu.U.diagonal().reshape(count, size)
@@ -87,7 +88,9 @@ class Factor:
 
     def whiten(self, offsets: Array) -> Array:
         """Return R x."""
-        return self._roots * self._rows(self._lower.T @ self._columns(offsets / self.scales), offsets)
+        return self._roots * self._rows(
+            self._lower.T @ self._columns(offsets / self.scales), offsets
+        )
 
     def colour(self, white: Array) -> Array:
         """Return the x that solves R x = u."""
@@ -96,6 +99,32 @@ class Factor:
     def pull(self, gradients: Array) -> Array:
         """Turn gradients with respect to x into gradients with respect to R x."""
         return self._solve(self._lower, gradients * self.scales, lower=True) / self._roots
+
+    def matrix(self) -> sparse.csc_array:
+        """Return R itself, for one matrix."""
+        left, right = sparse.diags_array(self._roots[0]), sparse.diags_array(1 / self.scales[0])
+        return sparse.csc_array(left @ self._lower.T @ right)
+
+    def inverses(self, most: int) -> sparse.csr_array | None:
+        """Return every inverse of R, less its negligible entries, as one block-diagonal matrix.
+
+        Give up, with None, if they hold more than `most` entries each.
+        """
+        size, upper = self.scales.shape[1], sparse.triu(self._lower.T, 1, format="coo")
+        inverse = sparse.eye_array(self.scales.size, format="csr")
+        # Join the inverses of neighbouring diagonal blocks, doubling their size each time.
+        levels = np.frexp((upper.row % size) ^ (upper.col % size))[1]
+        for level in np.unique(levels):
+            entries = upper.data * (levels == level)
+            corners = sparse.csr_array((entries, upper.coords), upper.shape)
+            corners.eliminate_zeros()
+            inverse -= inverse @ corners @ inverse
+            inverse.data[np.abs(inverse.data) < _NEGLIGIBLE] = 0
+            inverse.eliminate_zeros()
+            if inverse.nnz > most * len(self.scales):
+                return None
+        left, right = (sparse.diags_array(d.ravel()) for d in (self.scales, 1 / self._roots))
+        return left @ inverse @ right
 
     def variances(self) -> Array:
         """Return the diagonal of the inverse, for one matrix."""

@@ -34,7 +34,10 @@ def estimate_harmonic(ratios: Ratios, taus: Sequence[float]) -> Harmonic:
     by_tau, terms, share_errors = {}, [], []
     for tau in taus:
         radius = stats.chi2.ppf(tau, ratios.size)
-        inside, shares = ratios.posterior_radius <= radius, supported[ratios.proposal_radius <= radius]
+        inside, shares = (
+            ratios.posterior_radius <= radius,
+            supported[ratios.proposal_radius <= radius],
+        )
         if inside.sum() < MIN_DRAWS_INSIDE or not shares.any():
             continue
         log_terms = np.where(inside, -ratios.posterior[..., 0], -np.inf)

@@ -47,7 +47,9 @@ def marginals_from_scores(white: Array, gradients: Array) -> Marginals:
     correct the small skews that add up over thousands of groups.
     """
     parts = chunks(white.shape[1], 5 * len(white))
-    return Marginals(np.vstack([_integrate(white[:, part].T, gradients[:, part].T) for part in parts]))
+    return Marginals(
+        np.vstack([_integrate(white[:, part].T, gradients[:, part].T) for part in parts])
+    )
 
 
 def _integrate(white: Array, gradients: Array) -> Array:

@@ -73,7 +73,10 @@ def search_modes(
                 if not any(_same_mode(gaussian, known) for known in modes):
                     check_laplace(density, gaussian, 4, rng)
                     if not modes:
-                        allowance, cost = _SEARCH_CALLS + density.calls - calls, density.calls - calls
+                        allowance, cost = (
+                            _SEARCH_CALLS + density.calls - calls,
+                            density.calls - calls,
+                        )
                     modes.append(gaussian)
         except FitError as error:
             failure = failure if tried else error

@@ -98,7 +98,9 @@ class LinearisedMap(NestedMap):
 
     def frame(self, hyper: Array) -> Frame:
         change = hyper - self.anchor[self.hyper]
-        log_stretch = (change @ self.stretch_rates).clip(-_LARGEST_LOG_STRETCH, _LARGEST_LOG_STRETCH)
+        log_stretch = (change @ self.stretch_rates).clip(
+            -_LARGEST_LOG_STRETCH, _LARGEST_LOG_STRETCH
+        )
         shift = change @ self.shift_rates * special.exprel(log_stretch)
         return Frame(self.anchor[self.latent], self.factor, shift, log_stretch)
 
@@ -116,13 +118,16 @@ class NewtonMap(NestedMap):
         self._conditional, self._guide = conditional, guide
 
     def frame(self, hyper: Array) -> Frame:
+        modes, none = self.solve(hyper), np.zeros((len(hyper), 1))
+        return Frame(modes.points[:, self.latent], modes.factor, none, none)
+
+    def solve(self, hyper: Array) -> Modes:
         starts = self._guide.locate(np.c_[hyper, np.zeros((len(hyper), len(self.latent)))])[0]
         # Far from its anchor the guide overshoots, and the anchor itself is the better start.
         anchored = starts.copy()
         anchored[:, self.latent] = self._guide.anchor[self.latent]
         guided, plain = self._conditional.density.values(np.r_[starts, anchored]).reshape(2, -1)
         starts = np.where((guided >= plain)[:, None], starts, anchored)
-        scales = self._guide.factor.scales
-        modes = self._conditional.solve(starts, scales, tolerance=0.3, iterations=8)
-        none = np.zeros((len(hyper), 1))
-        return Frame(modes.points[:, self.latent], modes.factor, none, none)
+        return self._conditional.solve(
+            starts, self._guide.factor.scales, tolerance=0.3, iterations=8
+        )

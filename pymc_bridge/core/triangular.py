@@ -65,7 +65,9 @@ class _Step:
     """One coordinate's map to white, and how its log density answers to the weights."""
 
     def __init__(self, weights: Array, features: Features, values: Array) -> None:
-        location, self._log_scale, (shift, log_gain, skew, log_tail) = _parameters(weights, features)
+        location, self._log_scale, (shift, log_gain, skew, log_tail) = _parameters(
+            weights, features
+        )
         self._features, self._gain, self._tail = features, np.exp(log_gain), np.exp(log_tail)
         self._residual = (values - location) * np.exp(-self._log_scale)
         self._hypot, self._inner = np.sqrt(1 + self._residual**2), np.arcsinh(self._residual)
@@ -121,7 +123,9 @@ def fit_triangular(white: Array, log_density: Array) -> Triangular:
             # Density values alone neither hold the fit inside a wall nor keep it wide enough
             # where they are noisy. The likelihood of the draws does both.
             share = min(1.0, _LEAST_LIKELIHOOD_SHARE + errors.std())
-            slope = (errors - errors.mean()) @ jacobian / len(white) + share * mean - ridge * weights
+            slope = (
+                (errors - errors.mean()) @ jacobian / len(white) + share * mean - ridge * weights
+            )
             before = loss(weights, errors, share)
             while damping < 1e4 and np.isfinite(gram).all():
                 damped = gram + (damping + ridge + 1e-12 * np.trace(gram)) * np.eye(len(gram))

@@ -16,7 +16,16 @@ from pymc_bridge.core.density import Array
 
 _MAX_SUSPECTS = 128
 _ROUNDING = 1e-12
-_CONJUNCTIONS = {"All", "AND", "MakeVector", "DimShuffle", "Cast", "Join", "ScalarFromTensor", "TensorFromScalar"}
+_CONJUNCTIONS = {
+    "All",
+    "AND",
+    "MakeVector",
+    "DimShuffle",
+    "Cast",
+    "Join",
+    "ScalarFromTensor",
+    "TensorFromScalar",
+}
 
 
 def failing_conditions(space: Space, probes: Array) -> list[Restriction]:

@@ -110,7 +110,9 @@ def _potential_roles(model: Model, roles: dict[str, str]) -> dict[str, str]:
         raise BridgeError(f"`potentials` names {unknown}, but the model's Potentials are {names}.")
     for name, role in roles.items():
         if role not in ("prior", "likelihood"):
-            raise BridgeError(f'`potentials[{name!r}]` must be "prior" or "likelihood", not {role!r}.')
+            raise BridgeError(
+                f'`potentials[{name!r}]` must be "prior" or "likelihood", not {role!r}.'
+            )
     if undeclared := [name for name in names if name not in roles]:
 
         def line(role: str) -> str:

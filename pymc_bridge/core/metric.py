@@ -1,0 +1,127 @@
+"""Choose the coordinates in which NUTS runs, and measure how close to white they are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_bridge.core.approximation import Gaussian
+from pymc_bridge.core.conditional import Conditional
+from pymc_bridge.core.curve import (
+    MAX_CURVED_HYPER,
+    MAX_CURVED_LATENT,
+    Curve,
+    design_size,
+    fit_curve,
+)
+from pymc_bridge.core.density import Array, LogDensity
+from pymc_bridge.core.roots import DenseRoot, DiagonalRoot, Root, SparseRoot
+
+MAX_DENSE_METRIC = 2000
+_DENSE_IS_FASTEST = 200
+_TEST_POINTS = 40
+_POWER_STEPS = 12
+_DIAGONAL_SUFFICES = 1.25
+_NEARLY_EXACT = 0.08
+_STRAIGHT_HYPER = 0.15
+_CURVE_CALLS = 15_000
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Coordinates y, with x = centre + root (curve (y)), that should be standard normal.
+
+    `misfit` is the mean variance, over coordinates, of the gradient less a standard normal's.
+    """
+
+    name: str
+    centre: Array
+    root: Root
+    curve: Curve | None = None
+    misfit: float = np.nan
+
+    def locate(self, white: Array) -> tuple[Array, float, Callable[[Array], Array]]:
+        """Return x, the part of the log Jacobian that varies, and the pull-back of a gradient."""
+        if self.curve is None:
+            return self.centre + self.root.apply(white), 0.0, self.root.pull
+        bent, log_det, pull = self.curve.bend(white)
+        return self.centre + self.root.apply(bent), log_det, lambda g: pull(self.root.pull(g))
+
+    def standardise(self, point: Array) -> Array:
+        white = self.root.whiten(point - self.centre)
+        return white if self.curve is None else self.curve.straighten(white)
+
+
+def choose_metric(
+    density: LogDensity, gaussian: Gaussian, conditional: Conditional | None, request: str
+) -> Metric:
+    """Pick the cheapest form that whitens the posterior. With no `conditional`, none is curved."""
+    size, centre = density.size, gaussian.mode
+    white = np.random.default_rng(0).standard_normal((_TEST_POINTS, size))
+    sparse = request != "dense" and len(gaussian.nested.latent) and size > _DENSE_IS_FASTEST
+    if sparse:
+        full = Metric("sparse", centre, SparseRoot(gaussian))
+    else:
+        full = Metric("dense", centre, DenseRoot.of(gaussian))
+    errors = _errors(density, full, white)
+    full = replace(full, misfit=float(errors.mean()))
+    if request == "dense":
+        return full
+    if request == "auto" and conditional and _can_curve(conditional):
+        # A funnel shows in the hyperparameters' gradients, to which every latent value adds.
+        split = len(conditional.hyper)
+        if errors[:split].max() > _STRAIGHT_HYPER:
+            curved = replace(full, name="curved", curve=fit_curve(conditional, gaussian))
+            left = _errors(density, curved, white)
+            if left[:split].sum() < errors[:split].sum() / 1.5 and left.sum() < errors.sum():
+                return replace(curved, misfit=float(left.mean()))
+    scales = np.sqrt(gaussian.variances())
+    # An approximate dense matrix can be mended while tuning, which a diagonal one cannot.
+    exact = sparse or full.misfit < _NEARLY_EXACT
+    elongation = _elongation(full.root, scales)
+    if request == "diag" or (exact and elongation < _DIAGONAL_SUFFICES):
+        misfit = full.misfit + (1 - 1 / elongation) ** 2
+        return Metric("diag", centre, DiagonalRoot(scales), misfit=misfit)
+    return full
+
+
+def linear_form(metric: Metric, gaussian: Gaussian) -> Metric:
+    """Return the nearest metric that is one explicit matrix, for samplers that take no other."""
+    if metric.name == "diag" or len(metric.centre) > MAX_DENSE_METRIC:
+        return Metric("diag", metric.centre, DiagonalRoot(np.sqrt(gaussian.variances())))
+    return Metric("dense", metric.centre, DenseRoot.of(gaussian))
+
+
+def _can_curve(conditional: Conditional) -> bool:
+    hyper, latent = len(conditional.hyper), len(conditional.latent)
+    if not (0 < hyper <= MAX_CURVED_HYPER and 0 < latent <= MAX_CURVED_LATENT):
+        return False
+    return design_size(hyper) * (conditional.n_colours + 3) < _CURVE_CALLS
+
+
+def _errors(density: LogDensity, metric: Metric, white: Array) -> Array:
+    """Return the variance, in each coordinate, of the gradient less a standard normal's.
+
+    It leaves out the worst tenth of the points, where the posterior may have no mass.
+    """
+    with np.errstate(all="ignore"):
+        located = [metric.locate(row) for row in white]
+        values, gradients = density.values_and_gradients(np.array([x for x, _, _ in located]))
+        pulled = np.array([pull(g) for (_, _, pull), g in zip(located, gradients, strict=True)])
+    # Outside a wall the gradient says nothing. Count such a point as a poor fit, not a hopeless one.
+    errors = np.where(np.isfinite(values[:, None] + pulled), pulled + white, 3 * white).clip(
+        -1e9, 1e9
+    )
+    return errors[np.argsort((errors**2).sum(axis=1))[: -len(errors) // 10]].var(axis=0)
+
+
+def _elongation(root: Root, scales: Array) -> float:
+    """Return the longest axis over the shortest that a diagonal metric leaves.
+
+    The steps that NUTS takes for each draw grow in proportion.
+    """
+    longest = shortest = np.random.default_rng(0).standard_normal(len(scales))
+    for _ in range(_POWER_STEPS):
+        longest = root.apply(root.pull(longest / np.linalg.norm(longest) / scales)) / scales
+        shortest = root.push(root.whiten(shortest / np.linalg.norm(shortest) * scales)) * scales
+    return float(np.sqrt(np.linalg.norm(longest) * np.linalg.norm(shortest)))

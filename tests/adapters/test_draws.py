@@ -1,0 +1,119 @@
+"""However a trace was sampled, sliced or saved, it gives the same answer or a clear refusal."""
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special
+from support import Regression, assert_right, container, edited, evidence, groups, sample
+
+import pymc_bridge as pmb
+
+SLICES = {
+    "thinned": lambda data: data.isel(draw=slice(None, None, 3)),
+    "sliced": lambda data: data.isel(draw=slice(100, 601), chain=[0, 2, 3]),
+    "one chain": lambda data: data.sel(chain=2),
+    "stacked": lambda data: data.stack(sample=("chain", "draw")),
+}
+
+
+@pytest.mark.parametrize("only", [("posterior",), ("posterior", "sample_stats")])
+@pytest.mark.parametrize("change", SLICES)
+def test_a_sliced_trace_gives_the_right_answer(regression, trace, change, only):
+    assert_right(evidence(regression.model, edited(trace, SLICES[change], only)), regression.truth)
+
+
+def test_axis_and_label_order_do_not_matter(regression, trace):
+    def shuffle(data):
+        return data.sel(term=["z", "one", "x"]).transpose("term", "draw", "chain")
+
+    shuffled = edited(trace, shuffle, only=["posterior"])
+    assert evidence(regression.model, shuffled).log_ml == evidence(regression.model, trace).log_ml
+
+
+def test_a_saved_trace_works_with_a_rebuilt_model(regression, trace, tmp_path):
+    trace.to_netcdf(tmp_path / "trace.nc")
+    result = evidence(Regression().model, az.from_netcdf(tmp_path / "trace.nc"))
+    assert result.log_ml == evidence(regression.model, trace).log_ml
+
+
+@pytest.mark.parametrize("kept", [("posterior", "sample_stats"), ("posterior",)])
+@pytest.mark.parametrize("other", [{"prior_sd": 0.3}, {"shift": 0.3}])
+def test_other_priors_or_data_are_refused(trace, other, kept):
+    bare = container(**{name: groups(trace)[name] for name in kept})
+    with pytest.raises(pmb.BridgeError, match="other data, other priors"):
+        evidence(Regression(**other).model, bare)
+
+
+def test_changed_data_are_named(trace):
+    changed = Regression()
+    pm.set_data({"design": 2 * changed.x}, model=changed.model)
+    with pytest.raises(pmb.BridgeError, match="'design'"):
+        evidence(changed.model, trace)
+
+
+def test_a_variable_left_out_is_named(regression, trace):
+    with pytest.raises(pmb.BridgeError, match=r"tau.*var_names"):
+        evidence(regression.model, edited(trace, lambda d: d.drop_vars("tau"), ["posterior"]))
+
+
+@pytest.mark.parametrize("filler", [0.0, np.nan])
+def test_filler_rows_are_named(regression, trace, filler):
+    def interrupt(data):
+        data["beta"][1, 900:] = filler
+        return data
+
+    with pytest.raises(pmb.BridgeError, match=r"'beta'.*chain 1, draws 900 to 999"):
+        evidence(regression.model, edited(trace, interrupt, ["posterior"]))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_stuck_chain_is_named(regression, trace, frozen):
+    def stick(data):
+        data["beta"][2] = 3 + (not frozen) * data["beta"][2] / 10
+        data["tau"][2] = 1 + (not frozen) * data["tau"][2] / 10
+        return data
+
+    stuck = container(posterior=stick(groups(trace)["posterior"].copy(deep=True)))
+    with pytest.warns(pmb.ReliabilityWarning, match="chain 2"):
+        result = evidence(regression.model, stuck)
+    assert not result.reliable
+    assert np.isnan(result.mcse)
+
+
+def test_divergences_count_against_the_result(regression, trace):
+    def diverge(data):
+        data["diverging"][:, ::10] = True
+        return data
+
+    with pytest.warns(pmb.ReliabilityWarning, match="divergent"):
+        assert not evidence(regression.model, edited(trace, diverge, ["sample_stats"])).reliable
+
+
+def test_other_samplers_serve(regression):
+    model = regression.model
+    with model:
+        particles = pm.sample_smc(1000, chains=4, cores=1, random_seed=1, progressbar=False)
+        compound = sample(model, step=[pm.Slice([model["tau"]])])
+    assert_right(evidence(model, particles), regression.truth)
+    assert_right(evidence(model, compound), regression.truth)
+
+
+def test_approximations_are_not_posterior_draws(regression, trace):
+    fit = pm.fit(50, model=regression.model, progressbar=False, random_seed=1)
+    with pytest.raises(pmb.BridgeError, match="variational"):
+        evidence(regression.model, fit.sample(500))
+    posterior = groups(trace)["posterior"]
+    with pytest.raises(pmb.BridgeError, match="Laplace"):
+        evidence(regression.model, container(posterior=posterior, fit=posterior))
+    with pytest.raises(pmb.BridgeError, match="no posterior"):
+        evidence(regression.model, {"tau": 1.0})
+
+
+def test_draws_that_rounded_onto_a_bound_need_their_unconstrained_form():
+    with pm.Model() as model:
+        pm.Bernoulli("y", pm.Beta("p", 0.05, 0.05), observed=[1, 1])
+    idata = sample(model, 1000, target_accept=0.95, idata_kwargs={"include_transformed": True})
+    assert_right(evidence(model, idata), special.betaln(2.05, 0.05) - special.betaln(0.05, 0.05))
+    with pytest.raises(pmb.BridgeError, match=r"'p'.*include_transformed"):
+        evidence(model, edited(idata, lambda d: d[["p"]], ["posterior"]))

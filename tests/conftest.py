@@ -1,0 +1,26 @@
+import logging
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Regression, sample
+
+logging.getLogger("pymc").setLevel(logging.ERROR)
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def regression():
+    return Regression()
+
+
+@pytest.fixture(scope="session")
+def trace(regression):
+    return sample(regression.model, draws=1000)
