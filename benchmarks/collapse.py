@@ -8,7 +8,6 @@ import pymc as pm
 from scipy import linalg, optimize, special, stats
 
 normal = stats.norm.logpdf
-DEGREES = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def dummies(codes):
     return np.eye(codes.max() + 1)[codes]
 
 
-def integrate(log_density, start, points=2048, replicates=4):
+def integrate(log_density, start, points=2048, replicates=4, degrees=4):
     """Return the log integral and its standard error, from an adapted Student-t proposal."""
     mean = optimize.minimize(lambda t: -log_density(t), np.array(start), method="BFGS").x
     covariance = np.linalg.inv(-hessian(log_density, mean))
@@ -61,11 +60,11 @@ def integrate(log_density, start, points=2048, replicates=4):
     for replicate in range(-1, replicates):  # the first pass only adapts the proposal
         factor = np.linalg.cholesky(covariance)
         unit = stats.qmc.Sobol(len(mean), seed=replicate + 1).random(points)
-        standard = stats.t.ppf(unit, DEGREES)
+        standard = stats.t.ppf(unit, degrees)
         theta = mean + standard @ factor.T
         with np.errstate(all="ignore"):
             log_weight = np.array([far_tail_as_zero(log_density, t) for t in theta])
-        log_weight += np.log(np.diag(factor)).sum() - stats.t.logpdf(standard, DEGREES).sum(1)
+        log_weight += np.log(np.diag(factor)).sum() - stats.t.logpdf(standard, degrees).sum(1)
         if replicate < 0:
             weight = special.softmax(log_weight)
             mean, covariance = weight @ theta, np.atleast_2d(np.cov(theta.T, aweights=weight))

@@ -7,13 +7,13 @@ import os
 import warnings
 from pathlib import Path
 
-import pymc as pm
 import xarray as xr
 from collapse import integrate
+from hard_cases import HARD
 from own_cases import OWN
 from reference_cases import REFERENCE
 
-CASES = REFERENCE | OWN
+CASES = REFERENCE | OWN | HARD
 TRUTH = Path(__file__).with_name("truth.json")
 CACHE = Path(os.environ.get("PMB_CACHE", Path(__file__).with_name(".cache")))
 
@@ -21,10 +21,11 @@ logging.getLogger("pymc").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
 
-def arguments(description, cases, seeds):
+def arguments(description, cases, **numbers):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", default=list(cases))
-    parser.add_argument("--seeds", type=int, default=seeds)
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     return parser.parse_args()
 
 
@@ -37,13 +38,34 @@ def build(names, cases=CASES):
 
 
 def truth(name, case):
-    """Integrate the collapsed density, once: the result is kept in truth.json."""
+    """Return the log evidence and its error. The integration runs once, and is kept on file."""
     known = json.loads(TRUTH.read_text())
     if name not in known:
-        value, error = integrate(case.collapsed, case.start)
-        known[name] = {"log_evidence": round(value, 5), "se": round(error, 5)}
+        # Light tails suit a nearly Gaussian posterior, and heavy ones any other.
+        fits = [integrate(case.collapsed, case.start, 4096, 8, degrees) for degrees in (4, 40)]
+        value, error = fits[1] if fits[1][1] < fits[0][1] / 3 else fits[0]
+        known[name] = {"log_evidence": round(value, 6), "se": round(error, 6)}
         TRUTH.write_text(json.dumps(known, indent=2) + "\n")
-    return known[name]["log_evidence"]
+    return known[name]["log_evidence"], max(known[name]["se"], 5e-6)
+
+
+def table(rows):
+    """Print rows of dicts as a Markdown table."""
+
+    def cell(value):
+        if isinstance(value, float):
+            return (
+                "" if value != value else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2g}"
+            )
+        return str(value)
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([cell(r.get(c, "")) for c in columns] for r in rows),
+    ]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
 
 
 def posteriors(name, model, seeds):
@@ -64,8 +86,3 @@ def posteriors(name, model, seeds):
             xr.DataTree.from_dict({k: v.drop_attrs() for k, v in kept.items()}).to_netcdf(path)
         with xr.open_datatree(path) as stored:
             yield stored.load()
-
-
-def cold_sample(model, seed, **options):
-    quiet = {"progressbar": False, "compute_convergence_checks": False}
-    return pm.sample(model=model, chains=4, random_seed=seed, **quiet, **options)

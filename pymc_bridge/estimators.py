@@ -13,7 +13,7 @@ from pymc_bridge.adapters.draws import Draws
 from pymc_bridge.adapters.labels import label_slots, sign_slots
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.approximation import Gaussian
-from pymc_bridge.core.balance import largest_imbalance
+from pymc_bridge.core.balance import largest_imbalance, meets_wall
 from pymc_bridge.core.density import Array, LogDensity, Region
 from pymc_bridge.core.domain import find_symmetries, wrap_angles
 from pymc_bridge.core.harmonic import Harmonic
@@ -73,7 +73,7 @@ def prepare_draws(
         values, gradients = density.values_and_gradients(domain.points)
     folds = Folds.cut(domain.points, values, gradients)
     mixing = assess_mixing(domain.points.reshape(shape), values.reshape(shape[:2]))
-    problems = verdicts.chain_problems(mixing, draws, space)
+    problems = verdicts.chain_problems(mixing, draws, space, meets_wall(density, points))
     if not (proven or problems):
         imbalance = largest_imbalance(density.within(domain.contains), folds)
         if imbalance.z_score > verdicts.MAX_IMBALANCE:

@@ -26,7 +26,8 @@ SEVERAL_MODES = (
 )
 
 
-def chain_problems(mixing: Mixing, draws: Draws, space: Space) -> list[str]:
+def chain_problems(mixing: Mixing, draws: Draws, space: Space, walled: bool) -> list[str]:
+    """NUTS calls it a divergence when it meets a wall, which does no harm to its draws."""
     problems = [
         f"The draws of chain {draws.chains[chain]} never move: it is stuck at its start. Sample "
         "again from other starting points, or drop that chain with `idata.sel(chain=[...])`."
@@ -46,7 +47,7 @@ def chain_problems(mixing: Mixing, draws: Draws, space: Space) -> list[str]:
                 f"{draws.chains[mixing.outlier]} is stuck or in another mode. Sample again with "
                 f"more tuning and at least {_more(draws, 2)} draws, or reparameterise."
             )
-    if draws.divergent_share > MAX_DIVERGENT_SHARE:
+    if draws.divergent_share > MAX_DIVERGENT_SHARE and not walled:
         problems.append(
             f"{draws.divergent_share:.1%} of the transitions were divergent, so the draws may miss "
             "part of the posterior. Raise `target_accept` or reparameterise, and sample again."

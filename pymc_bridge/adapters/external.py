@@ -126,7 +126,8 @@ def _nutpie(
         nuts["maxdepth"] = nuts.pop("max_treedepth")
     if metric.curve:
         nuts.setdefault("target_accept", CURVED_TARGET_ACCEPT)
-    density, chains = WhitenedDensity(space.function, metric), []
+    density = WhitenedDensity(space.function, metric)
+    chains: list[_Chain] = []
     for start, seed in zip(starts, seeds, strict=True):
         compiled = from_pyfunc(
             space.size,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import replace_vars_in_graphs
@@ -75,3 +76,7 @@ def nodes(outputs: Iterable[Variable], stops: Iterable[Variable] = ()) -> list[A
     stops = set(stops)
     found = (variable for variable in ancestors(list(outputs), stops) if variable not in stops)
     return list(dict.fromkeys(variable.owner for variable in found if variable.owner))
+
+
+def any_nan(variables: Iterable[Variable]) -> Variable:
+    return pt.any([np.array(False), *(pt.isnan(plain(variable)).any() for variable in variables)])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,7 +16,7 @@ from pymc_bridge.adapters.graphs import Evaluator, interpret
 from pymc_bridge.core.density import Array, LogDensity, evaluate_rows
 from pymc_bridge.errors import BridgeError
 
-Model = pm.Model
+Model: TypeAlias = pm.Model
 
 MAX_PARAMETERS = 200_000
 

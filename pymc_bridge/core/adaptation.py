@@ -72,9 +72,13 @@ class Adaptation:
         scales = ratios ** (count / (count + _SCORE_WEIGHT) / 4)
         if not isinstance(root, DenseRoot):
             return _rescaled(root, scales)
-        covariances = (np.atleast_2d(np.cov(a.T)) for a in (draws / scales, gradients * scales))
+        of_draws, of_gradients = (
+            np.atleast_2d(np.cov(a.T)) for a in (draws / scales, gradients * scales)
+        )
         ridge = (_SCORE_WEIGHT + size) / count
-        lower = scales[:, None] * linalg.cholesky(geometric_mean(*covariances, ridge), lower=True)
+        lower = scales[:, None] * linalg.cholesky(
+            geometric_mean(of_draws, of_gradients, ridge), lower=True
+        )
         return DenseRoot(
             root.matrix @ lower, linalg.solve_triangular(lower, root.inverse, lower=True)
         )

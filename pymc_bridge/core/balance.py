@@ -77,3 +77,9 @@ def _suspects(affine: Affine, points: Array, gradients: Array) -> Iterator[Array
         stein = white.T @ pulled / len(white) + np.eye(size)
         values, vectors = np.linalg.eigh(stein + stein.T)
         yield vectors[:, np.abs(values).argmax()]
+
+
+def meets_wall(density: LogDensity, points: Array) -> bool:
+    """Tell whether the density drops to zero within a typical step of the draws."""
+    here, there = points[np.random.default_rng(0).integers(len(points), size=(2, 300))]
+    return bool((~np.isfinite(density.values(here + 0.7 * (here - there)))).mean() > 0.005)

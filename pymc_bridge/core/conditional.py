@@ -88,7 +88,7 @@ class Conditional:
             scales[active] = factor.scales
             before = values[active]
             settled = self._ascend(factor, active, points, values, gradients, tolerance)
-            converged[active] = settled
+            converged[active] = settled & well_scaled
             stalled = values[active] - before < tolerance / 100
             done = (settled | stalled) & well_scaled
             if done.all() and len(active) == len(points):

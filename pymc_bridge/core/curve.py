@@ -20,7 +20,7 @@ from pymc_bridge.core.conditional import Conditional, Modes
 from pymc_bridge.core.density import Array
 from pymc_bridge.core.nested import NewtonMap
 
-MAX_CURVED_HYPER, MAX_CURVED_LATENT = 10, 5000
+MAX_CURVED_HYPER, MAX_CURVED_LATENT = 10, 25_000
 _MAX_SHEAR = 40_000  # entries
 _SHEAR_RANK = 8
 _KNOTS, _FINE_KNOTS = np.array([-5.0, -2.5, 0.0, 2.5]), np.arange(-9.0, 4.0, 1.5)

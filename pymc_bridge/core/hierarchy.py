@@ -38,12 +38,13 @@ def integrated_blocks(density: LogDensity, point: Array, hierarchy: Hierarchy) -
     An effect joins if the conditional stays exactly Gaussian. Otherwise its joint mode with the
     latent values is biased, so it stays outside for as long as the hyperparameters are few.
     """
-    blocks, outside = list(hierarchy.latent), []
+    blocks = list(hierarchy.latent)
+    outside: list[Array] = []
     for effect in hierarchy.effects:
         gaussian = _is_quadratic(density, point, np.concatenate([*blocks, effect]))
         (blocks if gaussian else outside).append(effect)
     outside.sort(key=len)
-    while outside and sum(map(len, [*hierarchy.hyper, *outside])) > _FEW_HYPER:
+    while outside and sum(len(block) for block in (*hierarchy.hyper, *outside)) > _FEW_HYPER:
         blocks.append(outside.pop())
     return blocks
 

@@ -108,7 +108,7 @@ def _errors(density: LogDensity, metric: Metric, white: Array) -> Array:
         located = [metric.locate(row) for row in white]
         values, gradients = density.values_and_gradients(np.array([x for x, _, _ in located]))
         pulled = np.array([pull(g) for (_, _, pull), g in zip(located, gradients, strict=True)])
-    # Outside a wall the gradient says nothing. Count such a point as a poor fit, not a hopeless one.
+    # Outside a wall the gradient says nothing: count that as a poor fit, not a hopeless one.
     errors = np.where(np.isfinite(values[:, None] + pulled), pulled + white, 3 * white).clip(
         -1e9, 1e9
     )

@@ -13,6 +13,7 @@ Objective = Callable[[Array], Array]
 
 _STENCIL = 0.1  # standard deviations
 _ROUNDS = 12
+_WORST_CONDITION = 3e5  # of a root; past it, the weakest curvature is rounding error
 
 
 @dataclass(frozen=True)
@@ -29,23 +30,24 @@ def climb(
 ) -> Array:
     """Run L-BFGS uphill on a function that returns its value and gradient, or is not finite."""
     first: list[float] = []
-    best = [-np.inf, start]
+    highest, best = -np.inf, start
 
     def loss(point: Array) -> tuple[float, Array]:
+        nonlocal highest, best
         value, gradient = function(point)
         if not first:
             first.append(value)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             # The line search backs away from a finite wall, but gives up at an infinite one.
-            return first[0] - best[0] + 10, np.zeros_like(point)
-        if value > best[0]:
-            best[:] = value, point.copy()
+            return first[0] - highest + 10, np.zeros_like(point)
+        if value > highest:
+            highest, best = value, point.copy()
         return first[0] - value, -gradient
 
     options = {"maxfun": calls, "gtol": tolerance, "ftol": 1e-12, "maxcor": 20}
     with np.errstate(all="ignore"):
         optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
-    return np.asarray(best[1])
+    return best
 
 
 def axis_scales(objective: Objective, point: Array, guess: Array) -> Array:
@@ -93,7 +95,8 @@ def maximise(objective: Objective, start: Array, guess: Array, epsilon: float) -
             distance = 0  # a kink, or as high as rounding allows
         # Differences along badly whitened axes lose the weak directions in the strong ones.
         if distance < 1e-3 and bends.min() > 0.05:
-            return Peak(point, root, definite)
+            condition = np.linalg.cond(root / np.linalg.norm(root, axis=1, keepdims=True))
+            return Peak(point, root, definite and condition < _WORST_CONDITION)
     if distance > 1:
         raise FitError("the optimiser found no mode")
     return Peak(point, root, False)

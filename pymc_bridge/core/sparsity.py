@@ -70,7 +70,7 @@ def _generic_point(density: LogDensity, point: Array) -> tuple[Array, Array]:
 def _bisect(
     density: LogDensity, point: Array, shift: Array, block: Array, seen: Array
 ) -> sparse.csc_array:
-    """Halve groups of columns until each is one column; groups with no row in common share a call."""
+    """Halve groups of columns down to single ones. Groups with no row in common share a call."""
     base = density.values_and_gradients(point[None])[1][0, seen]
     pattern = sparse.csc_array(np.ones((len(seen), 1), bool))
     width = len(block)

@@ -156,7 +156,7 @@ def test_a_stationarity_potential_matches_the_truncated_prior():
         lambda r: prior.pdf(r) * stats.norm.pdf(series[1:], r * series[:-1]).prod(), -1, 1
     )
     idata = sample(model)
-    with pytest.raises(pmb.BridgeError, match='potentials={"stationary": "prior"}'):
+    with pytest.raises(pmb.BridgeError, match=r'potentials={"stationary": "prior"}'):
         evidence(model, idata)
     result = evidence(model, idata, potentials={"stationary": "prior"})
     assert_right(result, truth)

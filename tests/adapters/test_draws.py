@@ -5,7 +5,16 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import special
-from support import Regression, assert_right, container, edited, evidence, groups, sample
+from support import (
+    Regression,
+    assert_right,
+    container,
+    edited,
+    evidence,
+    from_draws,
+    groups,
+    sample,
+)
 
 import pymc_bridge as pmb
 
@@ -112,8 +121,11 @@ def test_approximations_are_not_posterior_draws(regression, trace):
 
 def test_draws_that_rounded_onto_a_bound_need_their_unconstrained_form():
     with pm.Model() as model:
-        pm.Bernoulli("y", pm.Beta("p", 0.05, 0.05), observed=[1, 1])
-    idata = sample(model, 1000, target_accept=0.95, idata_kwargs={"include_transformed": True})
-    assert_right(evidence(model, idata), special.betaln(2.05, 0.05) - special.betaln(0.05, 0.05))
+        pm.Bernoulli("y", pm.Beta("p", 0.2, 0.2), observed=[1, 1])
+    logits = np.log(
+        np.divide(*np.random.default_rng(0).gamma([[[2.2]], [[0.2]]], size=(2, 4, 2000)))
+    )
+    idata = from_draws(p=special.expit(logits), p_logodds__=logits)
+    assert_right(evidence(model, idata), special.betaln(2.2, 0.2) - special.betaln(0.2, 0.2))
     with pytest.raises(pmb.BridgeError, match=r"'p'.*include_transformed"):
         evidence(model, edited(idata, lambda d: d[["p"]], ["posterior"]))

@@ -1,11 +1,11 @@
-"""Random priors and transforms around a known likelihood: the right evidence, or no verdict of it."""
+"""Random priors and transforms around a known likelihood: never a wrong number called reliable."""
 
 import warnings
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from pymc.distributions import transforms
 from scipy import stats
@@ -32,7 +32,7 @@ def support_of(transform, family, x):
     ].all(axis=1)
 
 
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(
     family=st.sampled_from(list(FAMILIES)),
     transform=st.sampled_from(["none", "log", "box", "ordered"]),

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 import pymc as pm
-from pytensor.graph import Variable
+from pytensor.graph import Variable, rewrite_graph
 from scipy import special
 from scipy.sparse import csgraph
 
@@ -51,7 +51,8 @@ def family_mass(space: Space, rv: Variable, points: Array) -> Correction | None:
 def _spatial_gaps(space: Space, rv: Variable, points: Array) -> list[float]:
     parameters = rv.owner.op.dist_params(rv.owner)
     value, *parameters = space.model.replace_rvs_by_values([rv, *parameters])
-    own = space.model.logp([rv], jacobian=False)
+    # CAR sums a scalar over an axis, which NumPy refuses until that is simplified away.
+    own = rewrite_graph(space.model.logp([rv], jacobian=False))
     gaps = []
     for log_density, values, *given in space.evaluate([own, value, *parameters], points):
         if kind(rv.owner) == "CARRV":
@@ -66,7 +67,8 @@ def _spatial_gaps(space: Space, rv: Variable, points: Array) -> list[float]:
                     "improper. Give each connected part a variable of its own."
                 )
             laplacian = np.diag(neighbours.sum(0)) - neighbours
-            mean, precision = 0, laplacian / sigma**2 + (width * len(neighbours)) ** -2.0
+            mean = np.zeros(1)
+            precision = laplacian / sigma**2 + (width * len(neighbours)) ** -2.0
         rows = (values - mean).reshape(-1, len(precision))
         constant = np.linalg.slogdet(precision)[1] - len(precision) * LOG_2PI
         gaps.append(log_density - (len(rows) * constant - (rows @ precision * rows).sum()) / 2)

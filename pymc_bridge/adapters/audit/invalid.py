@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Apply, Variable
 
 from pymc_bridge.adapters.audit.terms import Restriction
-from pymc_bridge.adapters.graphs import kind, nodes, plain, reached
+from pymc_bridge.adapters.graphs import any_nan, kind, nodes, plain, reached
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array
 
@@ -83,7 +83,7 @@ def _relaxed(condition: Variable) -> Iterator[Variable]:
         larger, smaller = node.inputs if operation[0] == "G" else node.inputs[::-1]
         yield ~(larger < smaller - _ROUNDING)
     elif node:
-        yield condition.all() | pt.any([False, *(pt.isnan(v).any() for v in _numbers(node))])
+        yield condition.all() | any_nan(_numbers(node))
 
 
 def _numbers(node: Apply) -> list[Variable]:

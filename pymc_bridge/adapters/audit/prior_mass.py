@@ -21,7 +21,7 @@ from pymc_bridge.adapters.audit.custom import user_densities
 from pymc_bridge.adapters.audit.restrictions import default_transform, links
 from pymc_bridge.adapters.audit.terms import Correction, Restriction
 from pymc_bridge.adapters.draws import read_draws
-from pymc_bridge.adapters.graphs import kind, plain, reached, substitute
+from pymc_bridge.adapters.graphs import any_nan, kind, plain, reached, substitute
 from pymc_bridge.adapters.space import Model, Space
 from pymc_bridge.core.density import Array, evenly
 from pymc_bridge.core.domain import wrap_angles
@@ -118,10 +118,9 @@ def _simulate(
         transform = model.rvs_to_transforms[rv]
         value = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
         values[model.rvs_to_values[rv]] = value
-    outside = pt.any([False, *(pt.isnan(plain(value)).any() for value in values.values())])
-    graph = pt.switch(outside, -np.inf, substitute([log_weight], values)[0])
+    graph = pt.switch(any_nan(values.values()), -np.inf, substitute([log_weight], values)[0])
     (graph,) = substitute([graph], {rv: model.rvs_to_values[rv] for rv in model.observed_RVs})
-    draw = compile_random([], replace_rng_nodes([graph])[0], random_seed=rng)
+    draw = compile_random([], replace_rng_nodes([graph])[0], random_seed=int(rng.integers(2**30)))
 
     def one() -> float:
         try:

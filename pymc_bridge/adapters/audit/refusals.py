@@ -18,7 +18,7 @@ _POINT_MASSES = {"CensoredRV", "DiracDeltaRV", "_HurdleRV"}
 _CLIPPING = {"Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"}
 _MINIBATCH = {"MinibatchRandomVariable", "MinibatchOp", "MinibatchIndexRV"}
 _CORRECTED_ALONE = {"LKJCorrRV", "_LKJCholeskyCovRV", "CARRV", "ICARRV"}
-_UNDERFLOW = -600.0
+_EXTREME = 30.0  # on the sampler's scale
 
 
 def refuse_unsupported(model: Model, potentials: Mapping[str, str] | None) -> dict[str, str]:
@@ -131,15 +131,20 @@ def _potential_roles(model: Model, roles: dict[str, str]) -> dict[str, str]:
 def refuse_underflow(space: Space, points: Array) -> None:
     """Refuse a posterior that runs into the smallest float, past which its density is lost."""
     for rv, block in zip(space.variables, space.blocks.values(), strict=True):
-        transform = space.model.rvs_to_transforms[rv]
-        if transform is None or points[:, block.span].min(initial=0) > _UNDERFLOW:
+        own = np.abs(points[:, block.span])
+        if space.model.rvs_to_transforms[rv] is None or own.max(initial=0) < _EXTREME:
             continue
-        row, column = np.unravel_index(points[:, block.span].argmin(), points[:, block.span].shape)
+        row, column = np.unravel_index(own.argmax(), own.shape)
         beyond = points[[row]]
-        beyond[0, block.span.start + column] = min(-800, beyond[0, block.span.start + column])
-        if not np.isfinite(space.density().values(beyond)[0]):
+        beyond[0, block.span.start + column] *= 1.25
+        if not np.isfinite(space.density().values(beyond)[0]) and _is_on_bound(space, rv, beyond):
             raise BridgeError(
                 f"{rv.name!r} has posterior mass so close to its bound that its density "
                 "underflows: the precision is too low. Use a less diffuse prior, such as a "
                 "LogNormal or HalfNormal in place of Gamma(0.001, 0.001)."
             )
+
+
+def _is_on_bound(space: Space, rv: Variable, points: Array) -> bool:
+    returned = space.unconstrain(space.constrain(points))[:, space.blocks[rv.name].span]
+    return not np.isfinite(returned).all()
