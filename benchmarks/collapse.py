@@ -41,7 +41,7 @@ def gaussian_marginal(y, design):
 
 
 def intercept_marginal(loglik, group, sigma, order=120):
-    """log p(y) with one N(0, sigma) intercept per group integrated out; loglik maps nodes to (obs, node)."""
+    """log p(y) with each group's N(0, sigma) intercept integrated out; loglik is (obs, node)."""
     nodes, weights = special.roots_hermitenorm(order)
     by_group = np.zeros((group.max() + 1, order))
     np.add.at(by_group, group, loglik(sigma * nodes))

@@ -281,7 +281,11 @@ def grouseticks():
     x = np.c_[dummies(pd.factorize(data.YEAR)[0]), data.cHEIGHT]
     with pm.Model() as model:
         eta = x @ pm.Normal("beta", 0, 3, shape=4)
-        for name, codes in dict(brood=data.BROOD, location=data.LOCATION, chick=data.index).items():
+        for name, codes in {
+            "brood": data.BROOD,
+            "location": data.LOCATION,
+            "chick": data.index,
+        }.items():
             codes = pd.factorize(codes)[0]
             eta = (
                 eta

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pymc_bridge import arguments, reports
+from pymc_bridge.adapters import bambi_models
 from pymc_bridge.adapters.fits import Source, read_fixed, read_source
 from pymc_bridge.adapters.progress import progress
 from pymc_bridge.adapters.roles import find_hierarchy
@@ -132,9 +133,10 @@ def approximate(
     0.667 0.333
     """
     arguments.require_choice("method", method, METHODS)
+    model = bambi_models.built(model)
     space = Space(resolve_model(model))
     hierarchy = hierarchy_for(space, method, latent)
-    source = None if start is None else source_of(start, space)
+    source = None if start is None else source_of(start, space, model)
     held = read_fixed(fixed or {}, space)
     density = space.density()
     with progress(density, "Approximation", progressbar):
@@ -151,8 +153,8 @@ def approximate(
     )
 
 
-def source_of(start: Any, space: Space) -> Source:
-    return read_source(start.mode if isinstance(start, Approximation) else start, space)
+def source_of(start: Any, space: Space, model: Any) -> Source:
+    return read_source(start.mode if isinstance(start, Approximation) else start, space, model)
 
 
 def hierarchy_for(space: Space, method: str, latent: Sequence[str] | None) -> Hierarchy:

@@ -1,72 +1,72 @@
-"""Compare models by their evidence."""
+"""Compare models by their evidence, and average their predictions."""
 
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from arviz_stats import weight_predictions
 from scipy import special
 
-from pymc_bridge.core.density import Array
-from pymc_bridge.errors import BridgeError, ReliabilityWarning
-from pymc_bridge.results import BayesFactor, MarginalLikelihood
+from pymc_bridge import arguments
+from pymc_bridge.adapters import traces
+from pymc_bridge.comparability import PriorProbabilities, assemble
+from pymc_bridge.errors import BridgeError
+from pymc_bridge.results import BayesFactor
 
-PriorProbabilities = Mapping[Any, float] | Sequence[float] | None
+_COLUMNS = ["rank", "log_ml", "mcse", "log_bf", "log_bf_mcse", "prior", "weight", "reliable"]
 
 
 def compare(
-    results: Mapping[Any, Any], *, prior_probs: PriorProbabilities = None, reference: Any = None
+    results: Mapping[Any, Any],
+    *,
+    prior_probs: PriorProbabilities = None,
+    reference: Any = None,
+    models: Mapping[Any, Any] | None = None,
 ) -> pd.DataFrame:
     """Rank models of the same data by their posterior probability.
 
     Parameters
     ----------
     results : dict
-        A `MarginalLikelihood` for each model name.
+        For each model name: a `MarginalLikelihood`, a trace that stores one, or the result of
+        `pm.sample_smc`.
     prior_probs : dict or sequence, optional
         Prior model probabilities, by name or in the order of `results`. They are scaled to sum
         to one, and equal by default.
     reference : str, optional
         The model that `log_bf` is measured against: by default the best.
+    models : dict, optional
+        The model of each `pm.sample_smc` result, for its prior audit.
 
     Returns
     -------
     pandas.DataFrame
         Best first, with columns `rank`, `log_ml`, `mcse`, `log_bf`, `log_bf_mcse`, `prior`,
         `weight` (the posterior probability) and `reliable`. ``attrs["problems"]`` holds the
-        problems of each model.
+        problems of each model, and ``attrs["notes"]`` names shared parameters whose priors differ.
     """
-    if not isinstance(results, Mapping) or not results:
-        raise BridgeError("`results` must be a dict with a result for each model name.")
+    field = assemble(results, models)
     if reference is not None and reference not in results:
         raise BridgeError(f"`reference` is {reference!r}, but the models are {list(results)}.")
-    checked, problems = _comparable(results)
+    log_priors = field.log_priors(prior_probs)
     table = pd.DataFrame(
-        {
-            "log_ml": [result.log_ml for result in checked.values()],
-            "mcse": [result.mcse for result in checked.values()],
-            "prior": _prior_probabilities(prior_probs, list(checked)),
-            "reliable": [not problems[name] for name in checked],
-        },
-        index=pd.Index(list(checked), tupleize_cols=False),
+        [(r.log_ml, r.mcse, not field.problems[name]) for name, r in field.results.items()],
+        index=pd.Index(list(results), tupleize_cols=False),
+        columns=["log_ml", "mcse", "reliable"],
     )
-    with np.errstate(divide="ignore"):
-        score = table["log_ml"] + np.log(table["prior"])
-    table["weight"] = special.softmax(score)
-    table = table.iloc[np.argsort(-score.to_numpy(), kind="stable")]
-    base = 0 if reference is None else table.index.get_loc(reference)
+    score = table["log_ml"].to_numpy() + log_priors
+    table = table.assign(prior=np.exp(log_priors), weight=special.softmax(score))
+    table = table.iloc[np.argsort(-score, kind="stable")]
+    rank, base = np.arange(len(table)), 0 if reference is None else table.index.get_loc(reference)
     table = table.assign(
-        rank=np.arange(len(table)),
+        rank=rank,
         log_bf=table["log_ml"] - table["log_ml"].iloc[base],
-        log_bf_mcse=np.where(
-            np.arange(len(table)) == base, 0.0, np.hypot(table["mcse"], table["mcse"].iloc[base])
-        ),
-    )
-    columns = ["rank", "log_ml", "mcse", "log_bf", "log_bf_mcse", "prior", "weight", "reliable"]
-    table = table[columns]
-    table.attrs["problems"] = {name: found for name, found in problems.items() if found}
-    _warn(problems)
+        log_bf_mcse=np.where(rank == base, 0.0, np.hypot(table["mcse"], table["mcse"].iloc[base])),
+    )[_COLUMNS]
+    table.attrs["problems"] = {name: found for name, found in field.problems.items() if found}
+    table.attrs["notes"] = field.notes
+    field.warn()
     return table
 
 
@@ -83,67 +83,60 @@ def bayes_factor(numerator: Any, denominator: Any) -> BayesFactor:
     >>> round(pmb.bayes_factor(evidence(1.0), evidence(10.0)).bf, 2)
     5.89
     """
-    checked, problems = _comparable({"numerator": numerator, "denominator": denominator})
-    first, second = checked.values()
-    _warn(problems)
+    field = assemble({"numerator": numerator, "denominator": denominator})
+    first, second = field.results.values()
+    field.warn()
     return BayesFactor(
         log_bf=first.log_ml - second.log_ml,
         mcse=float(np.hypot(first.mcse, second.mcse)),
-        problems=tuple(f"{side}: {text}" for side, found in problems.items() for text in found),
+        problems=tuple(
+            f"{side}: {text}" for side, found in field.problems.items() for text in found
+        ),
+        notes=field.notes,
     )
 
 
-def _comparable(
-    results: Mapping[Any, Any],
-) -> tuple[dict[Hashable, MarginalLikelihood], dict[Hashable, tuple[str, ...]]]:
-    """Refuse an unfair comparison. Return the results, and the problems of each."""
-    for name, result in results.items():
-        if not isinstance(result, MarginalLikelihood):
-            raise BridgeError(
-                f"{name!r} is a {type(result).__name__}. Pass what `marginal_likelihood` returned."
-            )
-    _require_same_data(results)
-    return dict(results), {name: result.problems for name, result in results.items()}
+def average_predictions(
+    comparison: pd.DataFrame,
+    idatas: Mapping[Any, Any],
+    *,
+    group: str = "posterior_predictive",
+    random_seed: arguments.Seed = None,
+) -> Any:
+    """Mix the models' predictive draws by their weights, with ArviZ's `weight_predictions`.
 
+    Parameters
+    ----------
+    comparison : pandas.DataFrame
+        What `compare` returned.
+    idatas : dict
+        Each model's trace, by name, after `pm.sample_posterior_predictive`.
+    group : str
+        ``"predictions"`` for those out of sample.
+    random_seed : int or Generator, optional
 
-def _require_same_data(results: Mapping[Any, MarginalLikelihood]) -> None:
-    # Data inside a likelihood Potential are invisible, so such a model may show only a part.
-    name, fullest = max(results.items(), key=lambda item: item[1].data.count)
-    for other, result in results.items():
-        ours, theirs = fullest.data, result.data
-        if ours.matches(theirs) or (theirs.partial and theirs.count < ours.count):
-            continue
-        if ours.count != theirs.count:
-            remedy = "They use different rows: fit every model to the same ones."
-        else:
-            remedy = (
-                "If one is a transformation of the other, declare its Jacobian, as in "
-                '`marginal_likelihood(..., original_scale={"log_y": np.exp})`.'
-            )
+    Returns
+    -------
+    xarray.DataTree
+        With `group` along one dimension, ``sample``.
+    """
+    if set(idatas) != set(comparison.index):
         raise BridgeError(
-            f"Evidence compares models of the same data, but {name!r} observes {ours}, and "
-            f"{other!r} observes {theirs}. {remedy}"
+            f"`idatas` has {list(idatas)}, but the models are {list(comparison.index)}."
         )
-
-
-def _prior_probabilities(given: PriorProbabilities, names: list[Hashable]) -> Array:
-    if isinstance(given, Mapping | pd.Series):
-        if set(given.keys()) != set(names):
-            raise BridgeError(
-                f"`prior_probs` names {list(given.keys())}, but the models are {names}."
-            )
-        given = [given[name] for name in names]
-    values = np.ones(len(names)) if given is None else np.asarray(given)
-    valid = values.shape == (len(names),) and values.dtype.kind in "fi"
-    if not (valid and np.isfinite(values).all() and values.min() >= 0 and values.any()):
-        raise BridgeError(
-            f"`prior_probs` needs one probability, not negative, for each of {names}; got {given}."
-        )
-    return values / values.sum()
-
-
-def _warn(problems: Mapping[Hashable, tuple[str, ...]]) -> None:
-    if doubtful := [f"{name!r}: {found[0]}" for name, found in problems.items() if found]:
-        more = f" ({len(doubtful) - 3} more models have problems.)" if len(doubtful) > 3 else ""
-        message = "The comparison is not reliable. " + " ".join(doubtful[:3]) + more
-        warnings.warn(message, ReliabilityWarning, stacklevel=3)
+    trees = {
+        name: traces.predictive_tree(idata, group, repr(name)) for name, idata in idatas.items()
+    }
+    shapes = {name: sorted(tree[group].data_vars) for name, tree in trees.items()}
+    if len({tuple(names) for names in shapes.values()}) > 1:
+        raise BridgeError(f"The models predict different variables: {shapes}. Give them one name.")
+    fewest = min(tree[group].sizes["chain"] * tree[group].sizes["draw"] for tree in trees.values())
+    # ArviZ wants two models or more, each with at least one draw.
+    names = list(comparison.index[comparison["weight"] * fewest >= 1])
+    names *= 2 if len(names) == 1 else 1
+    return weight_predictions(
+        [trees[name] for name in names],
+        comparison["weight"].loc[names].to_numpy(),
+        group=group,
+        random_seed=arguments.generator(random_seed),
+    )

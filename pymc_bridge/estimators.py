@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pymc_bridge import verdicts
 from pymc_bridge.adapters.audit import Correction
@@ -110,6 +111,14 @@ def laplace_estimate(
     note = "nested, at the marginal mode" if nested else "at the mode"
     error = float(np.hypot(check.gap, check.mcse))
     return _judged("laplace", gaussian.log_evidence, error, problems, note)
+
+
+def smc_estimate(by_chain: Array, outcome: Outcome, domain: Domain, gap: float) -> Estimate:
+    """`gap` holds the corrections that the plain integral needs, and SMC's estimate does not."""
+    log_ml = float(special.logsumexp(by_chain) - np.log(len(by_chain))) - gap
+    mcse = float(by_chain.std(ddof=1) / np.sqrt(len(by_chain))) if len(by_chain) > 1 else np.nan
+    problems = domain.problems + verdicts.smc_problems(by_chain, log_ml, mcse, outcome.bridge)
+    return _judged("smc", log_ml, mcse, problems, f"mean of {len(by_chain)} chains")
 
 
 def _judged(

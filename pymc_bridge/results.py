@@ -1,12 +1,19 @@
 """What the evidence functions return. Plain values only: no model, and no callable."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pymc_bridge import reports
 from pymc_bridge.core.fingerprint import Fingerprint
+
+
+def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: tuple(value) if isinstance(value, list) else value for key, value in record.items()
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +63,10 @@ class MarginalLikelihood:
         Posterior draws given, size of the sampling space, and density evaluations spent.
     data : Fingerprint
         A summary of the observed values, by which comparisons check that they are fair.
+    priors : dict
+        Each free variable's prior, as text.
+    terms : tuple of str or None
+        The terms of a Bambi model's formula.
     """
 
     method: str
@@ -72,6 +83,23 @@ class MarginalLikelihood:
     n_parameters: int
     n_evaluations: int
     data: Fingerprint
+    priors: dict[str, str] = field(default_factory=dict)
+    automatic_priors: dict[str, str] = field(default_factory=dict)
+    restricted: tuple[str, ...] = ()
+    terms: tuple[str, ...] | None = None
+    diagnostics: dict[str, list[float]] = field(default_factory=dict)
+
+    def to_record(self) -> dict[str, Any]:
+        """Return every field in a form that JSON can hold."""
+        return asdict(self) | {"by_tau": list(self.by_tau.items())}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "MarginalLikelihood":
+        values = _with_tuples(record)
+        values["estimators"] = tuple(Estimate(**_with_tuples(row)) for row in record["estimators"])
+        values["data"] = Fingerprint(**_with_tuples(record["data"]))
+        values["by_tau"] = dict(record["by_tau"])
+        return cls(**values)
 
     @property
     def reliable(self) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pymc_bridge import arguments, warm_starts
-from pymc_bridge.adapters import external
+from pymc_bridge.adapters import bambi_models, external
 from pymc_bridge.adapters.fits import StartingValues
 from pymc_bridge.adapters.space import resolve_model
 from pymc_bridge.core.metric import linear_form
@@ -49,9 +49,12 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
         raise BridgeError(
             "The warm start replaces `init` and `step`. To set those, call `pm.sample`."
         )
-    start = warm_start if isinstance(warm_start, WarmStart) else _fit(warm_start, options)
+    model = bambi_models.built(options.pop("model", None))
+    if bambi_models.is_bambi(model):
+        options.setdefault("var_names", bambi_models.recorded_names(model))
+    start = warm_start if isinstance(warm_start, WarmStart) else _fit(warm_start, model, options)
     space, metric = start._space, start._metric
-    if options.pop("model", space.model) is not space.model:
+    if model is not None and resolve_model(model) is not space.model:
         raise BridgeError("This warm start is for another model. Call `warm_start` for this one.")
     options = {"draws": draws, "chains": len(start.initvals), **options}
 
@@ -84,11 +87,10 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
         warm_start_metric=metric.name if metric else "none",
         warm_start_gradients=start.n_gradients,
     )
-    return idata
+    return bambi_models.as_fit_returns(idata, model) if bambi_models.is_bambi(model) else idata
 
 
-def _fit(source: Any, options: dict[str, Any]) -> WarmStart:
-    model = resolve_model(options.get("model"))
+def _fit(source: Any, model: Any, options: dict[str, Any]) -> WarmStart:
     if "initvals" in options:
         if not (isinstance(source, str) and source == "auto"):
             raise BridgeError("`initvals` and `warm_start` both say where to start. Pass one.")

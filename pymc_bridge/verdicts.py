@@ -5,6 +5,7 @@ import numpy as np
 from pymc_bridge.adapters.draws import Draws
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.bridge import Bridge
+from pymc_bridge.core.density import Array
 from pymc_bridge.core.harmonic import MIN_DRAWS_INSIDE, Harmonic
 from pymc_bridge.core.laplace import LaplaceCheck
 from pymc_bridge.core.mcmc import Mixing
@@ -19,6 +20,9 @@ MAX_UNDEFINED_SHARE = 0.01
 MAX_SPREAD = 1.0
 MAX_LAPLACE_ERROR = 0.1
 MIN_LAPLACE_SHARE = 0.05
+MAX_REWEIGHTING_TAIL_INDEX = 0.5
+MIN_REWEIGHTED_DRAWS = 100
+MAX_SMC_SPREAD = 1.0
 
 SEVERAL_MODES = (
     "The posterior has several modes of comparable mass, and the Laplace estimate covers one. "
@@ -33,7 +37,9 @@ def chain_problems(mixing: Mixing, draws: Draws, space: Space, walled: bool) -> 
         "again from other starting points, or drop that chain with `idata.sel(chain=[...])`."
         for chain in mixing.frozen
     ]
-    if mixing.r_hat > MAX_R_HAT and not problems:
+    # The largest of many R-hats from short chains is high by chance alone.
+    by_chance = 1 + 5 * (4 + np.log(space.size)) / max(draws.total, 400)
+    if mixing.r_hat > max(MAX_R_HAT, by_chance) and not problems:
         where = "the log density" if mixing.coordinate < 0 else space.label(mixing.coordinate)
         if mixing.outlier is None:
             problems.append(
@@ -122,6 +128,25 @@ def laplace_problems(check: LaplaceCheck) -> list[str]:
             f"+/- {check.mcse:.2f}: the posterior is not Gaussian enough. {remedy}"
         ]
     return []
+
+
+def smc_problems(by_chain: Array, log_ml: float, mcse: float, bridge: Bridge) -> list[str]:
+    remedy = 'Use method="bridge" on the same draws, or run SMC with more draws and chains.'
+    if len(by_chain) < 2:
+        return [f"SMC's error comes from the spread between chains, and there is one. {remedy}"]
+    if not by_chain.std(ddof=1) < MAX_SMC_SPREAD:
+        return [f"SMC's chains disagree by {np.ptp(by_chain):.2g}. {remedy}"]
+    # Its chains can share a bias, which their spread does not show.
+    gap = log_ml - bridge.log_evidence
+    if abs(gap) > 4 * np.hypot(mcse, bridge.mcse) + 0.1:
+        return [f"SMC's estimate is {gap:+.2f} from the bridge estimate. {remedy}"]
+    return []
+
+
+def needs_refit(weights: Array, tail_index: float) -> bool:
+    """Judge importance weights that average one."""
+    heavy = tail_index > MAX_REWEIGHTING_TAIL_INDEX and weights.max() > 10
+    return bool(heavy or not weights.size / (weights**2).mean() >= MIN_REWEIGHTED_DRAWS)
 
 
 def _more(draws: Draws, factor: float) -> str:

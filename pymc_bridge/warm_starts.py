@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pymc_bridge import approximations, arguments, reports
-from pymc_bridge.adapters import steps
+from pymc_bridge.adapters import bambi_models, steps
 from pymc_bridge.adapters.fits import read_fixed
 from pymc_bridge.adapters.progress import progress
 from pymc_bridge.adapters.space import Space, resolve_model
@@ -175,6 +175,7 @@ def warm_start(
     if hasattr(source, "free_RVs") and hasattr(source, "value_vars"):
         raise BridgeError("The first argument is the source, not the model. Pass `model=model`.")
     seed = int(arguments.generator(random_seed).integers(2**63))
+    model = bambi_models.built(model)
     space = Space(resolve_model(model))
     if metric == "dense" and space.size > MAX_DENSE_METRIC:
         raise BridgeError(
@@ -184,7 +185,7 @@ def warm_start(
     given = source.placed(space) if isinstance(source, Approximation) else []
     outside = None
     if not isinstance(source, str | Approximation):
-        outside = approximations.source_of(source, space)
+        outside = approximations.source_of(source, space, model)
     method = source if isinstance(source, str) else "auto"
     hierarchy = approximations.hierarchy_for(space, method, None)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_bridge.adapters import traces
+from pymc_bridge.adapters import bambi_models, traces
 from pymc_bridge.adapters.space import Block, Space
 from pymc_bridge.core.density import Array, evenly
 from pymc_bridge.errors import BridgeError
@@ -31,8 +31,9 @@ class Draws:
     divergent_share: float
 
 
-def read_draws(idata: Any, space: Space) -> Draws:
-    posterior = traces.posterior_of(idata)
+def read_draws(idata: Any, space: Space, model: Any = None) -> Draws:
+    """`model` is the user's own, which matters if it is Bambi's."""
+    posterior = bambi_models.undo_changes(traces.posterior_of(idata), model)
     if source := traces.approximate_source(idata):
         raise BridgeError(
             f"These draws come from {source}, and the estimators need the posterior itself. Pass "

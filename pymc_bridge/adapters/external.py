@@ -1,4 +1,4 @@
-"""Run nutpie, NumPyro or BlackJAX in whitened coordinates, and give back PyMC's own kind of trace."""
+"""Run nutpie, NumPyro or BlackJAX in whitened coordinates, and return PyMC's kind of trace."""
 
 import time
 from collections.abc import Sequence
@@ -132,7 +132,7 @@ def _nutpie(
         compiled = from_pyfunc(
             space.size,
             lambda: density,
-            lambda *_: lambda white: {"white": white.copy()},
+            lambda *_: lambda draw: {"white": draw.copy()},
             [np.dtype(float)],
             [(space.size,)],
             ["white"],

@@ -9,7 +9,7 @@ import pymc as pm
 import xarray as xr
 from pymc.initial_point import make_initial_point_fn
 
-from pymc_bridge.adapters import traces
+from pymc_bridge.adapters import bambi_models, traces
 from pymc_bridge.adapters.graphs import reached
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array, evenly
@@ -35,7 +35,7 @@ class StartingValues:
     initvals: Any
 
 
-def read_source(source: Any, space: Space) -> Source:
+def read_source(source: Any, space: Space, model: Any) -> Source:
     if isinstance(source, StartingValues):
         many = [source.initvals] if isinstance(source.initvals, Mapping) else source.initvals
         points = (make_initial_point_fn(model=space.model, overrides=one)(0) for one in many)
@@ -43,7 +43,7 @@ def read_source(source: Any, space: Space) -> Source:
     if isinstance(source, pm.variational.Approximation):
         source = source.sample(_DRAWS_PER_CHAIN, random_seed=0)
     if traces.group(source, "posterior") is not None:
-        return _from_draws(source, space)
+        return _from_draws(source, space, model)
     if isinstance(source, Mapping) and not isinstance(source, xr.DataTree | xr.Dataset):
         return Source([_from_point(source, space)])
     raise BridgeError(
@@ -63,8 +63,9 @@ def _from_point(point: Mapping[Any, Any], space: Space) -> Array:
     )
 
 
-def _from_draws(idata: Any, space: Space) -> Source:
-    posterior, sampled = traces.posterior_of(idata), traces.approximate_source(idata) is None
+def _from_draws(idata: Any, space: Space, model: Any) -> Source:
+    posterior = bambi_models.undo_changes(traces.posterior_of(idata), model)
+    sampled = traces.approximate_source(idata) is None
     traces.require_variables(space, list(posterior.data_vars), "the fit")
     posterior = posterior.isel(
         chain=slice(_MOST_CHAINS), draw=evenly(posterior.sizes["draw"], _DRAWS_PER_CHAIN)

@@ -1,6 +1,7 @@
 """A model's sampling space: its layout, its transforms and its compiled density."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -12,7 +13,9 @@ import pytensor
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph import Variable
 
+from pymc_bridge.adapters import bambi_models
 from pymc_bridge.adapters.graphs import Evaluator, interpret
+from pymc_bridge.adapters.workers import through_executor
 from pymc_bridge.core.density import Array, LogDensity, evaluate_rows
 from pymc_bridge.errors import BridgeError
 
@@ -56,8 +59,10 @@ def resolve_model(model: Any) -> Model:
             raise BridgeError(
                 "No model is in context. Pass `model=`, or call this in `with model:`."
             )
+    if bambi_models.is_bambi(model):
+        return bambi_models.built(model).backend.model
     if not hasattr(model, "free_RVs"):
-        raise BridgeError(f"`model` must be a PyMC model, not a {type(model).__name__}.")
+        raise BridgeError(f"`model` must be a PyMC or Bambi model, not a {type(model).__name__}.")
     return model
 
 
@@ -113,7 +118,7 @@ class Space:
             self._compiled.functions["density"] = function
         return self._compiled.functions["density"]
 
-    def density(self) -> LogDensity:
+    def density(self, executor: Executor | None = None) -> LogDensity:
         """Return the log density, Jacobian included, with a call count of its own."""
         self.function.set_extra_values(self.initial_point)
         compiled, dtype = self.function._pytensor_function, np.dtype(self.function.dtype)
@@ -122,7 +127,8 @@ class Space:
         def batch(points: Array, gradient: bool) -> tuple[Array, Array]:
             return evaluate_rows(compiled, points.astype(dtype, copy=False), gradient)
 
-        return LogDensity(batch, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
+        spread = batch if executor is None else through_executor(executor, compiled, batch)
+        return LogDensity(spread, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
 
     def ravel(self, point: Mapping[str, Array]) -> Array:
         """Flatten one of PyMC's points, which are keyed by value variable."""

@@ -55,6 +55,28 @@ def approximate_source(idata: Any) -> str | None:
     return None
 
 
+def smc_estimates(idata: Any) -> Array | None:
+    """Return each SMC chain's log evidence: the last number in a ragged row of mostly NaN."""
+    stats = group(idata, "sample_stats")
+    if stats is None or "log_marginal_likelihood" not in stats:
+        return None
+    stages = np.hstack(
+        [np.ravel(cell) for cell in stats["log_marginal_likelihood"].to_numpy().ravel()]
+    )
+    stages = stages.astype(float)
+    return stages[~np.isnan(stages)]
+
+
+def predictive_tree(idata: Any, name: str, label: str) -> xr.DataTree:
+    if (predictions := group(idata, name)) is None:
+        raise BridgeError(
+            f"{label} has no {name} group. Run `pm.sample_posterior_predictive` first."
+        )
+    return xr.DataTree.from_dict(
+        {name: predictions, "observed_data": group(idata, "observed_data")}
+    )
+
+
 def require_variables(space: Space, available: Any, source: str) -> None:
     if missing := [name for name in space.blocks if name not in available]:
         raise BridgeError(

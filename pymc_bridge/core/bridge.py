@@ -9,6 +9,7 @@ from pymc_bridge.core.density import Array
 from pymc_bridge.core.mcmc import tail_index, variance_of_mean
 from pymc_bridge.core.proposals import Ratios
 
+_QUANTILES = 200
 _PROPOSAL_WORTH = np.array([1, 6, 36, 216])
 
 
@@ -30,6 +31,7 @@ class Bridge:
     fold_p_value: float
     by_fold: Array
     undefined_share: float
+    log_odds: float = 0.0
 
 
 def warped(ratios: Array) -> Array:
@@ -97,6 +99,7 @@ def estimate_bridge(ratios: Ratios) -> Bridge:
         fold_p_value=p_value,
         by_fold=log_evidence + gaps,
         undefined_share=undefined,
+        log_odds=float(log_odds),
     )
 
 
@@ -128,3 +131,31 @@ def _variance(posterior: Array, proposal: Array, log_odds: float) -> float:
 def _material_tail(terms: Array) -> float:
     """A heavy tail matters only if its largest term moves the mean."""
     return tail_index(terms) if terms.max() > max(0.02 * terms.size, 10) else 0.0
+
+
+def summarise_ratios(ratios: Ratios, bridge: Bridge) -> dict[str, list[float]]:
+    """Keep what the diagnostic plots need: quantiles of each side, and a running estimate."""
+    if not np.isfinite(bridge.log_evidence):
+        return {}
+    posterior, proposal = (
+        warped(s) - bridge.log_evidence for s in (ratios.posterior, ratios.proposal)
+    )
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    summary = {
+        name: np.quantile(side[np.isfinite(side)], levels).tolist()
+        for name, side in (("posterior", posterior), ("proposal", proposal))
+    }
+    shares = [
+        2.0**-halvings for halvings in range(5, -1, -1) if posterior.shape[1] >= 2 ** (halvings + 1)
+    ]
+    parts = [
+        (
+            posterior[:, : int(s * posterior.shape[1])],
+            proposal[..., : max(1, int(s * proposal.shape[2]))],
+        )
+        for s in shares
+    ]
+    parts = [(left, right) for left, right in parts if np.isfinite(right).any()]
+    summary["draws"] = [float(left.size) for left, _ in parts]
+    summary["running"] = [solve_bridge(left, right, bridge.log_odds) for left, right in parts]
+    return summary

@@ -63,7 +63,7 @@ class _Features:
 
 @dataclass(frozen=True)
 class _Skew:
-    """Give each hyperparameter one scale to the left and another to the right, as a log sd needs."""
+    """Give each hyperparameter one scale to the left and another to the right, as log sds need."""
 
     slope: Array
     tilt: Array

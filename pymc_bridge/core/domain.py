@@ -102,7 +102,7 @@ class Search:
 def find_symmetries(
     density: LogDensity, points: Array, labelled: Sequence[Slot], signed: Sequence[Slot]
 ) -> Search:
-    """Try swapping two labels in each subset of the `labelled` slots, and flipping `signed` ones."""
+    """Try swapping two labels in each subset of `labelled` slots, and flipping `signed` ones."""
     sample = points[evenly(len(points), 64)]
     finder = _Finder(density, points, sample, density.values(sample))
     for count in sorted({len(slot.expand) for slot in labelled}, reverse=True):

@@ -19,7 +19,7 @@ def symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
 
 
 def elimination_order(pattern: sparse.csc_array) -> tuple[Array, int]:
-    """Return an order of a symmetric pattern that keeps its factor sparse, and the factor's size."""
+    """Order a symmetric pattern to keep its factor sparse. Return the factor's size too."""
     degree = np.diff(pattern.indptr)
     dominant = sparse.csc_array(pattern.astype(bool) + sparse.diags_array(degree + 1.0))
     # Minimum degree is quadratic in rows that touch everything, and would put them last anyway.

@@ -24,7 +24,7 @@ _POWER_STEPS = 12
 _DIAGONAL_SUFFICES = 1.25
 _NEARLY_EXACT = 0.08
 _STRAIGHT_HYPER = 0.15
-_CURVE_CALLS = 15_000
+_CURVE_CALLS, _CURVE_FACTOR_SIZE = 15_000, 200_000
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ def _can_curve(conditional: Conditional) -> bool:
     hyper, latent = len(conditional.hyper), len(conditional.latent)
     if not (0 < hyper <= MAX_CURVED_HYPER and 0 < latent <= MAX_CURVED_LATENT):
         return False
-    return design_size(hyper) * (conditional.n_colours + 3) < _CURVE_CALLS
+    cheap = design_size(hyper) * (conditional.n_colours + 3) < _CURVE_CALLS
+    return cheap and conditional.factor_size < _CURVE_FACTOR_SIZE
 
 
 def _errors(density: LogDensity, metric: Metric, white: Array) -> Array:

@@ -20,8 +20,11 @@ __all__ = ["Audit", "Correction", "audit_prior", "refuse_unsupported"]
 
 @dataclass(frozen=True)
 class Audit:
-    corrections: tuple[Correction, ...]
-    assumptions: tuple[str, ...]
+    """`restricted` names the variables whose prior's mass was in question."""
+
+    corrections: tuple[Correction, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    restricted: tuple[str, ...] = ()
 
 
 def audit_prior(
@@ -60,4 +63,5 @@ def audit_prior(
         for name, role in potentials.items()
         if role == "likelihood"
     ]
-    return Audit((*constants.values(), *exact, *estimated), tuple(assumptions))
+    restricted = tuple(rv.name for rv, found in findings.items() if found or rv in covered)
+    return Audit((*constants.values(), *exact, *estimated), tuple(assumptions), restricted)

@@ -62,4 +62,6 @@ def custom_mass(space: Space, rv: Variable, points: Array) -> Correction | Restr
         return None
     if np.ptp(masses) > _STEP:
         return Restriction((rv.name,), reason, variable=rv)
-    return Correction(rv.name, -float(np.mean(masses)), reason, mcse=_STEP / 5)
+    return Correction(
+        rv.name, -float(np.mean(masses)), reason, mcse=_STEP / 5, in_density_only=True
+    )

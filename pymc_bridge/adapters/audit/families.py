@@ -45,7 +45,8 @@ def family_mass(space: Space, rv: Variable, points: Array) -> Correction | None:
         )
     if abs(gaps[0]) < tolerance:
         return None
-    return Correction(rv.name, -float(np.mean(gaps)), f"PyMC's {family} density is not normalised")
+    reason, free = f"PyMC's {family} density is not normalised", rv in space.variables
+    return Correction(rv.name, -float(np.mean(gaps)), reason, in_density_only=free)
 
 
 def _spatial_gaps(space: Space, rv: Variable, points: Array) -> list[float]:

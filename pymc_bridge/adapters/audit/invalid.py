@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Apply, Variable
 
 from pymc_bridge.adapters.audit.terms import Restriction
-from pymc_bridge.adapters.graphs import any_nan, kind, nodes, plain, reached
+from pymc_bridge.adapters.graphs import any_nan, is_random, kind, nodes, plain, reached
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array
 
@@ -67,7 +67,7 @@ def _conditions(space: Space, rv: Variable, term: Variable) -> Iterator[Variable
             if kind(node) in ("Log", "Sqrt", "Pow")
         ]
         # A parameter that holds a component distribution has no value of its own.
-        if negative and not any(map(_is_random, nodes([parameter], space.model.basic_RVs))):
+        if negative and not any(map(is_random, nodes([parameter], space.model.basic_RVs))):
             undefined = pt.isnan(parameter).any() & pt.any(negative)
             yield space.model.replace_rvs_by_values([~undefined])[0]
 
@@ -101,7 +101,3 @@ def _semidefinite(matrix: Variable) -> Variable:
     finite = pt.switch(pt.isnan(matrix) | pt.isinf(matrix), 0, matrix)
     values = pt.vectorize(lambda one: pt.linalg.eigh(one)[0], "(n,n)->(n)")(finite)
     return (values.min(-1) >= -1e-9 * pt.abs(values).max(-1)) | pt.neq(finite, matrix).any()
-
-
-def _is_random(node: Apply) -> bool:
-    return hasattr(node.op, "rng_params")

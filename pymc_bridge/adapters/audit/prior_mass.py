@@ -18,7 +18,7 @@ from pytensor.graph.traversal import ancestors
 from scipy import special
 
 from pymc_bridge.adapters.audit.custom import user_densities
-from pymc_bridge.adapters.audit.restrictions import default_transform, links
+from pymc_bridge.adapters.audit.restrictions import ELEMENTWISE, default_transform, links
 from pymc_bridge.adapters.audit.terms import Correction, Restriction
 from pymc_bridge.adapters.draws import read_draws
 from pymc_bridge.adapters.graphs import any_nan, kind, plain, reached, substitute
@@ -33,7 +33,6 @@ from pymc_bridge.core.proposals import Folds
 _FIRST_DRAWS, _MOST_DRAWS = 20_000, 1_000_000
 _MOST_VALUES = 200_000_000
 _FEWEST_HITS = 100
-_ONE_TO_ONE = {"log", "logodds", "interval", "log_exp_m1", "ordered"}
 _NOT_DRAWN_AS_EVALUATED = {"ICARRV", "LKJCorrRV"}
 
 
@@ -155,7 +154,7 @@ def _can_simulate(model: Model, rv: Variable, members: Sequence[Restriction]) ->
         return False
     if kind(rv.owner) == "_LKJCholeskyCovRV" and any(member.variable is rv for member in members):
         return False
-    allowed = _ONE_TO_ONE | {getattr(default_transform(rv), "name", None)}
+    allowed = ELEMENTWISE | {"ordered", getattr(default_transform(rv), "name", None)}
     return all(link.name in allowed for link in links(model.rvs_to_transforms[rv]))
 
 

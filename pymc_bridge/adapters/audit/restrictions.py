@@ -16,6 +16,7 @@ from pymc_bridge.adapters.graphs import kind, plain, substitute
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array
 
+ELEMENTWISE = {"log", "logodds", "interval", "log_exp_m1"}
 _PROBES = 24
 _FAR = 1e300
 
@@ -74,7 +75,7 @@ def _interval_mass(space: Space, rv: Variable, chain: list[Transform], probes: A
     if not chain:
         return 0.0
     scalar = plain(rv) is rv and getattr(rv.owner.op, "ndim_supp", None) == 0
-    if not scalar or any(link.ndim_supp != 0 for link in chain):
+    if not scalar or any(link.name not in ELEMENTWISE | {"circular"} for link in chain):
         return np.nan
     if len(chain) == 1 and _is_default(chain[0], rv):
         return 0.0

@@ -13,13 +13,17 @@ _PROBES = 512
 
 @dataclass(frozen=True)
 class Correction:
-    """`value` is added to the log of the plain integral."""
+    """`value` is added to the log of the plain integral.
+
+    `in_density_only` marks a constant that the prior's own draws do not have.
+    """
 
     name: str
     value: float
     reason: str
     mcse: float = 0.0
     problem: str | None = None
+    in_density_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Restriction:
 
 
 def probe_points(space: Space, points: Array) -> Array:
-    """Scatter points at every scale around the posterior and the prior, where the prior may fail."""
+    """Scatter points at every scale around the posterior and the prior's centre."""
     rng = np.random.default_rng(0)
     count = int(np.clip(2e6 // space.size, 64, _PROBES))
     probes = points[rng.integers(len(points), size=count)]
