@@ -21,7 +21,7 @@ def measure(name, case, seeds):
             result = pmb.marginal_likelihood(
                 short, case.model, random_seed=[seed, length], progressbar=False
             )
-            signs = ("R-hat", "stuck", "divergent")
+            signs = ("R-hat", "stuck", "divergent", "not converged")
             yield {
                 "case": name,
                 "draws": length,

@@ -73,6 +73,13 @@ def integrate(log_density, start, points=2048, replicates=4, degrees=4):
     return float(np.mean(estimates)), float(stats.sem(estimates))
 
 
+def integrate_line(log_density, centre):
+    """The same in one dimension, by the trapezoid rule, which also copes with two modes."""
+    values = np.array([log_density(t) for t in np.linspace([centre - 12], [centre + 12], 4801)])
+    fine, coarse = (special.logsumexp(values[::step]) + np.log(step / 200) for step in (1, 2))
+    return float(fine), float(abs(fine - coarse))
+
+
 def hessian(f, x, step=0.01):
     steps = step * np.eye(len(x))
     differences = [

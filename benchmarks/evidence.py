@@ -23,7 +23,7 @@ def measure(name, case, seeds):
         start = time.perf_counter()
         result = pmb.marginal_likelihood(idata, case.model, random_seed=seed, progressbar=False)
         seconds = time.perf_counter() - start
-        if any("R-hat" in problem or "stuck" in problem for problem in result.problems):
+        if any("not converged" in problem or "stuck" in problem for problem in result.problems):
             continue
         runs.append([*(result.estimates.log_ml - exact), result.mcse, result.reliable, seconds])
         # R gives no result at 1,000 parameters, after a long wait.

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import xarray as xr
-from collapse import integrate
+from collapse import integrate, integrate_line
 from hard_cases import HARD
 from own_cases import OWN
 from reference_cases import REFERENCE
@@ -41,9 +41,12 @@ def truth(name, case):
     """Return the log evidence and its error. The integration runs once, and is kept on file."""
     known = json.loads(TRUTH.read_text())
     if name not in known:
-        # Light tails suit a nearly Gaussian posterior, and heavy ones any other.
-        fits = [integrate(case.collapsed, case.start, 4096, 8, degrees) for degrees in (4, 40)]
-        value, error = fits[1] if fits[1][1] < fits[0][1] / 3 else fits[0]
+        if len(case.start) == 1:
+            value, error = integrate_line(case.collapsed, case.start[0])
+        else:
+            # Light tails suit a nearly Gaussian posterior, and heavy ones any other.
+            heavy, light = (integrate(case.collapsed, case.start, 4096, 8, df) for df in (4, 40))
+            value, error = light if light[1] < heavy[1] / 3 else heavy
         known[name] = {"log_evidence": round(value, 6), "se": round(error, 6)}
         TRUTH.write_text(json.dumps(known, indent=2) + "\n")
     return known[name]["log_evidence"], max(known[name]["se"], 5e-6)

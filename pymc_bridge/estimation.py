@@ -64,6 +64,8 @@ class Estimation:
         refine = method == "bridge" and not domain.problems
         region = domain.contains if domain.regions else None
         outcome = run_bridge(self.density, folds, self.hierarchy, target, self.rng, region, refine)
+        if not domain.problems:
+            domain.problems += verdicts.reach_problems(outcome.shortfall, draws, self.space)
         if method != "harmonic":
             self.estimates.append(estimators.bridge_estimate(outcome, draws, domain))
             self.diagnostics = summarise_ratios(outcome.ratios, outcome.bridge)

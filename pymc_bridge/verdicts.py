@@ -9,9 +9,11 @@ from pymc_bridge.core.density import Array
 from pymc_bridge.core.harmonic import MIN_DRAWS_INSIDE, Harmonic
 from pymc_bridge.core.laplace import LaplaceCheck
 from pymc_bridge.core.mcmc import Mixing
+from pymc_bridge.core.reach import Shortfall
 
 MAX_R_HAT = 1.05
 MAX_DIVERGENT_SHARE = 0.01
+MAX_SHORTFALL = 0.012
 MAX_IMBALANCE = 6.0
 MAX_TAIL_INDEX = 0.7
 MIN_SHARED_DRAWS = 25
@@ -59,6 +61,16 @@ def chain_problems(mixing: Mixing, draws: Draws, space: Space, walled: bool) -> 
             "part of the posterior. Raise `target_accept` or reparameterise, and sample again."
         )
     return problems
+
+
+def reach_problems(shortfall: Shortfall, draws: Draws, space: Space) -> list[str]:
+    if shortfall.share <= max(MAX_SHORTFALL, 20 / draws.total):
+        return []
+    return [
+        f"The chains have not converged: the draws of {space.label(shortfall.coordinate)} stop "
+        f"short of at least {shortfall.share:.0%} of the posterior, as at the neck of a funnel. "
+        "Sample with `pmb.sample`, or write the latent variables in non-centred form."
+    ]
 
 
 def unvisited_mode(names: tuple[str, ...]) -> str:

@@ -9,8 +9,10 @@ import pytest
 import xarray as xr
 from scipy import integrate, stats
 from support import (
+    QUIET,
     Panel,
     assert_right,
+    container,
     evidence,
     from_draws,
     groups,
@@ -21,6 +23,7 @@ from support import (
 )
 
 import pymc_bridge as pmb
+from pymc_bridge.adapters.space import Space
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +121,20 @@ def test_parameterisation_does_not_matter(centred):
 def test_eight_schools():
     model = schools(centred=False)
     assert_right(evidence(model, sample(model, target_accept=0.9)), log_quad(schools_joint, 0, 500))
+
+
+def test_draws_that_miss_the_neck_of_a_funnel_are_not_reliable():
+    model = schools(centred=True)
+    posterior = pmb.sample(model=model, chains=4, cores=1, random_seed=1, **QUIET).posterior
+    flat = {name: np.concatenate(posterior[name].to_numpy()) for name in ("mu", "tau", "theta")}
+    kept = np.flatnonzero(flat["tau"] > 0.7)[:3000].reshape(4, -1)
+    lp = Space(model).density().values(Space(model).unconstrain(flat))[kept]
+    idata = container(
+        posterior=groups(from_draws(**{k: v[kept] for k, v in flat.items()}))["posterior"],
+        sample_stats=xr.Dataset({"lp": (("chain", "draw"), lp)}),
+    )
+    with pytest.warns(pmb.ReliabilityWarning, match="tau stop short"):
+        assert not evidence(model, idata).reliable
 
 
 def test_300_groups_from_400_draws():

@@ -23,6 +23,7 @@ from pymc_bridge.core.proposals import (
     nested_proposal,
     score_proposal,
 )
+from pymc_bridge.core.reach import Shortfall, largest_shortfall
 from pymc_bridge.core.score_fit import fit_moments
 from pymc_bridge.core.triangular import MAX_TRIANGULAR
 from pymc_bridge.errors import FitError
@@ -33,6 +34,7 @@ _FIRST_ROUND_SECONDS = 20.0
 _PILOT_PAIRS = 256
 _FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
 _NEWTON_FIT_DRAWS = 1000
+_NEGLIGIBLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Outcome:
     ratios: Ratios
     proposal: str
     conditional: Conditional | None
+    shortfall: Shortfall
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ def run_bridge(
     deadline = time.perf_counter() + BUDGET_SECONDS
     target = density if region is None else density.within(region)
     candidates = _Candidates(density, folds, hierarchy)
+    shortfall = candidates.shortfall(target)
     best: _Trial | None = None
     for proposal in candidates:
         trial = _pilot(density, target, proposal, folds, rng)
@@ -97,7 +101,7 @@ def run_bridge(
         if affordable < 2 * pairs or wanted > 64 * MAX_PAIRS:
             break
         pairs = min(wanted, 2 ** int(np.log2(affordable)))
-    return Outcome(bridge, ratios, best.proposal.name, candidates.conditional)
+    return Outcome(bridge, ratios, best.proposal.name, candidates.conditional, shortfall)
 
 
 def _pilot(
@@ -122,15 +126,25 @@ class _Candidates:
         self._density, self._folds, self._hierarchy = density, folds, hierarchy
         self.conditional: Conditional | None = None
         self.cheap_ones_suffice = False
+        self._guide, seconds_per_solve = self._linearise()
+        self._newton = None
+        solves = _NEWTON_FIT_DRAWS + 4 * (_PILOT_PAIRS + _FEWEST_PAIRS)
+        if self._guide and self.conditional and solves * seconds_per_solve < 2 * BUDGET_SECONDS:
+            self._newton = NewtonMap(self.conditional, self._guide)
+
+    def shortfall(self, target: LogDensity) -> Shortfall:
+        if (nested := self._newton or self._guide) is None:
+            return Shortfall()
+        points = self._folds.points.reshape(-1, target.size)
+        return largest_shortfall(target, nested, points, _NEGLIGIBLE_SHARE)
 
     def __iter__(self) -> Iterator[Proposal]:
-        folds, size = self._folds, self._density.size
+        folds, size, guide = self._folds, self._density.size, self._guide
         if size <= MAX_TRIANGULAR:
             yield curved_proposal(folds)
         if not self._density.has_gradient:
             yield moment_proposal(folds)
             return
-        guide, seconds_per_solve = self._linearise()
         if guide is not None:
             yield nested_proposal("nested, linearised", folds, guide)
         crowding = size / folds.log_density.size
@@ -142,16 +156,12 @@ class _Candidates:
             yield score_proposal(folds, ridge=None)
         if crowding < 0.05 and not self.cheap_ones_suffice:
             yield moment_proposal(folds)
-        solves = _NEWTON_FIT_DRAWS + 4 * (_PILOT_PAIRS + _FEWEST_PAIRS)
-        affordable = solves * seconds_per_solve < 2 * BUDGET_SECONDS
-        if guide is not None and affordable and not self.cheap_ones_suffice:
-            assert self.conditional is not None
-            newton = NewtonMap(self.conditional, guide)
-            yield nested_proposal("nested", folds.thinned(_NEWTON_FIT_DRAWS), newton)
+        if self._newton and not self.cheap_ones_suffice:
+            yield nested_proposal("nested", folds.thinned(_NEWTON_FIT_DRAWS), self._newton)
 
     def _linearise(self) -> tuple[LinearisedMap | None, float]:
         """Anchor the nested map at the draws' median, and time one conditional solve."""
-        if not self._hierarchy.latent:
+        if not (self._hierarchy.latent and self._density.has_gradient):
             return None, np.inf
         points = self._folds.thinned(1000).points.reshape(-1, self._density.size)
         centre = np.median(points, axis=0)
