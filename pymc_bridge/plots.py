@@ -41,13 +41,14 @@ def plot_compare(comparison: pd.DataFrame, *, ax: "Axes | None" = None) -> "Axes
     )
     if not sound.all():
         ax.plot(values[~sound], places[~sound], label="not reliable", **_DOUBTFUL)
-        ax.legend(loc="best", fontsize="small")
+        ax.legend(fontsize="small", frameon=True)
     ax.set_yticks(places, labels, parse_math=False, fontsize="small")
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.set_xlabel("log Bayes factor")
     if np.abs(values).max() > _LINEAR_UP_TO:  # Keep the contenders apart beside a hopeless model.
         ax.set_xscale("symlog", linthresh=1)
         ax.xaxis.set_major_formatter("{x:g}")
+        ax.set_xlim(1.6 * min(values.min(), 0) - 0.4, 1.6 * max(values.max(), 0) + 0.4)
     numbers = [
         reports.number(value, max(0.1, error)) if error else "reference"
         for value, error in zip(values, errors, strict=True)
@@ -86,10 +87,11 @@ def plot_diagnostics(result: Any, *, ax: Any = None) -> Any:
     titles = ("Overlap", "Bridge estimate", "Harmonic mean")
     for panel, title in zip(axes, titles, strict=True):
         panel.set_title(title + " (not reliable)" * (panel is axes[1] and not result.reliable))
-    for panel in axes[1:]:
+    for panel, mcse in zip(axes[1:], result.estimates["mcse"][["bridge", "harmonic"]], strict=True):
         panel.axhline(0, **_GUIDE)
-        if np.isfinite(result.mcse):
-            panel.axhspan(-2 * result.mcse, 2 * result.mcse, color="0.5", alpha=0.2, linewidth=0)
+        if np.isfinite(mcse):
+            panel.axhspan(-2 * mcse, 2 * mcse, color="0.5", alpha=0.2, linewidth=0, label="2 mcse")
+            panel.legend(fontsize="small")
     return axes
 
 
@@ -129,7 +131,7 @@ def plot_sensitivity(sensitivity: pd.DataFrame, *, ax: "Axes | None" = None) -> 
     if len(doubtful := table[~table["reliable"]]):
         label = "needs a refit" if doubtful["refit"].all() else "not reliable"
         ax.plot(doubtful.index, doubtful["log_bf"], label=label, **_DOUBTFUL)
-        ax.legend(fontsize="small")
+        ax.legend(fontsize="small", frameon=True)
     ax.axvline(1, **_GUIDE)
     ax.set_xscale("log", base=2)
     ax.xaxis.set_major_formatter("{x:.3g}")
