@@ -1,7 +1,7 @@
 """Prepare the integral, and run each estimator of it up to its verdict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pymc_bridge import verdicts
 from pymc_bridge.adapters.audit import Correction
 from pymc_bridge.adapters.belonging import REMEDY, verify_trace
 from pymc_bridge.adapters.draws import Draws
-from pymc_bridge.adapters.labels import label_slots, sign_slots
+from pymc_bridge.adapters.labels import is_mixture, label_slots, sign_slots
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.balance import largest_imbalance, meets_wall
@@ -49,11 +49,13 @@ def fold_domain(space: Space, density: LogDensity, points: Array) -> Domain:
         for name, block in space.blocks.items()
         if block.span.start in space.angles
     ]
-    search = find_symmetries(density, wrapped, label_slots(space), sign_slots(space))
+    search = find_symmetries(
+        density, wrapped, label_slots(space), sign_slots(space), is_mixture(space)
+    )
     for symmetry in search.symmetries:
         domain.points = symmetry.fold(domain.points)
         domain.regions.append(symmetry.contains)
-        reason = f"label switching: {np.exp(symmetry.log_copies):.6g} equal modes"
+        reason = f"switching labels or signs gives {np.exp(symmetry.log_copies):.6g} equal modes"
         domain.corrections.append(
             Correction(", ".join(symmetry.names), symmetry.log_copies, reason)
         )
@@ -105,12 +107,19 @@ def harmonic_estimate(harmonic: Harmonic, draws: Draws, domain: Domain) -> Estim
 def laplace_estimate(
     density: LogDensity, gaussian: Gaussian, domain: Domain, rng: np.random.Generator
 ) -> Estimate:
-    check = check_laplace(density.within(domain.contains), gaussian, _LAPLACE_CHECK_PAIRS, rng)
+    if domain.regions:  # Where copies overlap, part of the Gaussian lies in another one.
+        points = gaussian.locate(rng.standard_normal((2 * _LAPLACE_CHECK_PAIRS, density.size)))[0]
+        inside = np.log(max(domain.contains(points).mean(), 1 / len(points)))
+        density = density.within(domain.contains)
+    else:
+        inside = 0.0
+    check = check_laplace(density, gaussian, _LAPLACE_CHECK_PAIRS, rng)
+    check = replace(check, gap=check.gap - inside)
     problems = domain.problems + verdicts.laplace_problems(check)
     nested = len(gaussian.nested.hyper) and len(gaussian.nested.latent)
     note = "nested, at the marginal mode" if nested else "at the mode"
     error = float(np.hypot(check.gap, check.mcse))
-    return _judged("laplace", gaussian.log_evidence, error, problems, note)
+    return _judged("laplace", gaussian.log_evidence + inside, error, problems, note)
 
 
 def smc_estimate(by_chain: Array, outcome: Outcome, domain: Domain, gap: float) -> Estimate:

@@ -23,7 +23,8 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
         A ready `WarmStart`, or any source that `warm_start` takes.
     **pm_sample_kwargs
         `pm.sample`'s arguments. `tune` defaults to what the warm start needs, and `initvals` is
-        where its fit begins. With no `nuts_sampler`, nutpie runs if it is installed and faster.
+        where its fit begins. `init` has no effect, and `step` may cover discrete variables only.
+        With no `nuts_sampler`, nutpie runs if it is installed and faster.
 
     Returns
     -------
@@ -45,10 +46,8 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
     arguments.require_choice("nuts_sampler", options.get("nuts_sampler"), SAMPLERS)
     if options.get("return_inferencedata") is False:
         raise BridgeError("`pmb.sample` always returns InferenceData. Drop `return_inferencedata`.")
-    if options.pop("init", "auto") != "auto" or "step" in options:
-        raise BridgeError(
-            "The warm start replaces `init` and `step`. To set those, call `pm.sample`."
-        )
+    for replaced in ("init", "n_init", "jitter_max_retries"):
+        options.pop(replaced, None)
     model = bambi_models.built(options.pop("model", None))
     if bambi_models.is_bambi(model):
         options.setdefault("var_names", bambi_models.recorded_names(model))

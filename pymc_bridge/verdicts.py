@@ -43,7 +43,12 @@ def chain_problems(mixing: Mixing, draws: Draws, space: Space, walled: bool) -> 
     by_chance = 1 + 5 * (4 + np.log(space.size)) / max(draws.total, 400)
     if mixing.r_hat > max(MAX_R_HAT, by_chance) and not problems:
         where = "the log density" if mixing.coordinate < 0 else space.label(mixing.coordinate)
-        if mixing.outlier is None:
+        if mixing.outlier is None and mixing.r_hat > 1.5:
+            problems.append(
+                f"The chains have not converged: R-hat is {mixing.r_hat:.2f} for {where}, so they "
+                "are stuck or in different modes. Sample with `pm.sample_smc`, or reparameterise."
+            )
+        elif mixing.outlier is None:
             problems.append(
                 f"The chains have not converged: R-hat is {mixing.r_hat:.2f} for {where}. Sample "
                 f"at least {_more(draws, (mixing.r_hat - 1) / 0.02)} draws, with more tuning, or "

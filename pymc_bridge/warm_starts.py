@@ -57,7 +57,7 @@ class WarmStart:
         self._space, self._density, self._modes, self._metric = space, density, modes, metric
         self._jitter, self._seed = jitter, seed
         self.metric = metric.name if metric else None
-        self.tune = _default_tune(metric, ordinary=len(modes) != 1 or bool(space.discrete))
+        self.tune = _default_tune(metric, ordinary=not _is_plain(space, modes))
         self.notes = tuple(notes)
         self.initvals = self._initvals(chains)
         self.n_gradients = earlier_gradients + density.calls
@@ -80,8 +80,6 @@ class WarmStart:
                 f"`pm.sample` cannot hand a warm start to {overrides['nuts_sampler']}. Call "
                 "`pmb.sample` with the same arguments."
             )
-        if taken := sorted({"step", "init"} & overrides.keys()):
-            raise BridgeError(f"The warm start replaces {taken}. Leave that argument out.")
         if overrides.get("model") not in (None, self._space.model):
             raise BridgeError(
                 "This warm start is for another model. Call `warm_start` for this one."
@@ -92,10 +90,14 @@ class WarmStart:
         chains, tune = given.get("chains", len(self.initvals)), given.get("tune", self.tune)
         arguments.require_count("chains", chains)
         initvals = self.initvals if chains == len(self.initvals) else self._initvals(chains)
+        fixed = steps.take_no_initvals(self._space)
+        initvals = [{k: v for k, v in values.items() if k not in fixed} for values in initvals]
         kwargs = {"model": self._space.model, "chains": chains, "tune": tune, "initvals": initvals}
         if self._density.has_gradient:
             options["compile_kwargs"] = steps.compile_options(given)
             kwargs["step"] = steps.nuts_step(self._space, self._metric, tune, options)
+            if "step" in given:
+                given["step"] = [kwargs["step"], *steps.discrete_steps(self._space, given["step"])]
         return kwargs | given
 
     def _points(self, chains: int) -> Array:
@@ -205,7 +207,7 @@ def warm_start(
                 raise
             doubt = f"{error} Sampling falls back to ordinary tuning."
         if modes and metric and density.has_gradient:
-            curvable = len(modes) == 1 and not space.discrete
+            curvable = _is_plain(space, modes)
             chosen = choose_metric(density, modes[0], conditional if curvable else None, metric)
             if metric == "auto" and not chosen.misfit <= _TUNE_BY_MISFIT[-1][0]:
                 chosen = None
@@ -217,11 +219,20 @@ def warm_start(
             f"The posterior has at least {len(modes)} modes of comparable mass. The chains are "
             "spread over them, and R-hat will show it if they do not mix."
         )
+    if unplaced := steps.take_no_initvals(space):
+        notes.append(
+            f"PyMC's sampler takes no starting values for the pm.dims variables {unplaced}."
+        )
     if doubt:
         notes.append(doubt)
         warnings.warn(doubt, ReliabilityWarning, stacklevel=2)
     earlier = source.n_gradients if given else 0
     return WarmStart(space, density, modes, chosen, chains, jitter, seed, notes, earlier)
+
+
+def _is_plain(space: Space, modes: Sequence[Gaussian]) -> bool:
+    """Tell whether every chain starts, and stays, where the one approximation holds."""
+    return len(modes) == 1 and not space.discrete and not steps.take_no_initvals(space)
 
 
 def _default_tune(metric: Metric | None, ordinary: bool) -> int:

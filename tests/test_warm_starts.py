@@ -2,6 +2,7 @@ from itertools import permutations
 
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 from arviz_stats.base import array_stats
@@ -187,6 +188,26 @@ def test_a_failed_fit_falls_back_to_ordinary_tuning():
 
 def test_discrete_variables_are_left_to_pymc():
     with pm.Model():
-        pm.Normal("y", pm.Normal("x") + pm.Bernoulli("on", 0.5), observed=1.0)
+        on = pm.Bernoulli("on", 0.5)
+        pm.Normal("y", pm.Normal("x") + on, observed=1.0)
+        assert len(pmb.warm_start().sample_kwargs(step=pm.BinaryMetropolis([on]))["step"]) == 2
         idata = pmb.sample(chains=4, cores=1, random_seed=1, **QUIET)
     assert float(idata.posterior["on"].mean()) == pytest.approx(1 / (1 + np.exp(-0.25)), abs=0.04)
+
+
+def test_a_kinked_posterior_is_given_up_on_quickly():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 10))
+    with pm.Model():
+        slopes = pm.Laplace("b", 0, 0.1, shape=10)
+        pm.Normal("y", x @ slopes, pm.HalfNormal("sd"), observed=rng.normal(2 * x[:, 0]))
+        with pytest.warns(pmb.ReliabilityWarning, match="ordinary tuning"):
+            assert pmb.warm_start().n_gradients < 25_000
+
+
+def test_named_dims_and_empty_variables():
+    with pm.Model(coords={"g": list("abc")}):
+        pmd.HalfNormal("v", dims="g")
+        pm.Normal("nothing", shape=0)
+        idata = run(pmb.warm_start(random_seed=1), draws=500)
+    assert float(idata.posterior["v"].mean()) == pytest.approx((2 / np.pi) ** 0.5, abs=0.05)

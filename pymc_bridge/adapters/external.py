@@ -21,11 +21,11 @@ from pymc_bridge.core.metric import Metric
 from pymc_bridge.errors import BridgeError
 
 JAX_SAMPLERS = ("numpyro", "blackjax")
-_JAX_LEAST_TUNE = 200
+_LEAST_TUNE, _JAX_LEAST_TUNE = 50, 200
 # Past about this many values, a gradient costs more than the overhead of PyMC's NUTS.
 _CHEAP_DENSITY = 4000
 _CURVE_WORK = 2500
-_ONLY_PYMC = {"trace", "callback", "compile_kwargs", "backend", "mp_ctx"}
+_ONLY_PYMC = {"step", "trace", "callback", "compile_kwargs", "backend", "mp_ctx"}
 _UNUSED = {"cores", "blas_cores", "progressbar_theme", "keep_warning_stat", "return_inferencedata"}
 _STATISTICS = {
     "diverging": "diverging",
@@ -52,6 +52,8 @@ def nutpie_is_faster(space: Space, metric: Metric, options: dict[str, Any]) -> b
     confines it to one core. That wins where PyMC's cost for each step outweighs the gradient's.
     """
     if find_spec("nutpie") is None or _ONLY_PYMC & options.keys():
+        return False
+    if options.get("tune", _LEAST_TUNE) < _LEAST_TUNE:  # nutpie cannot be given a step size
         return False
     cores = min(options.get("cores", _cpu_count()), options["chains"])
     work = space.size + sum(array.size for array in space.observations.values())

@@ -9,22 +9,21 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_bridge.adapters.graphs import interpret, kind, nodes, plain
 from pymc_bridge.adapters.space import Space
-from pymc_bridge.core.domain import Slot
+from pymc_bridge.core.domain import SIGN, Slot
 
 MAX_COMPONENTS = 50
-_SIGN = np.array([[1.0], [-1.0]])
+_MAX_TERMS = 8  # of a sum that is not a mixture, such as exponentials or peaks
 
 
 def sign_slots(space: Space) -> list[Slot]:
     """Unconstrained variables, whose signs a product such as loadings times scores hides."""
     free = [rv.name for rv in space.variables if space.model.rvs_to_transforms[rv] is None]
-    return [Slot((name,), space.blocks[name].coordinates[None], _SIGN) for name in free]
+    slots = [Slot((name,), space.blocks[name].coordinates[None], SIGN) for name in free]
+    return [slot for slot in slots if slot.index.size]
 
 
 def label_slots(space: Space) -> list[Slot]:
-    model = space.model
-    if not _may_mix(space):
-        return []
+    model, most = space.model, MAX_COMPONENTS if is_mixture(space) else _MAX_TERMS
     slots = [slot for rv in space.variables for slot in _axis_slots(space, rv)]
     free, seen = set(space.variables), set()
     # Components can also be separate variables, which meet in a stack, a list or a sum.
@@ -48,10 +47,10 @@ def label_slots(space: Space) -> list[Slot]:
                     np.concatenate([space.blocks[n].coordinates for n in row]) for row in names
                 ]
                 slots.append(Slot(sum(names, ()), np.array(index), np.eye(len(names))))
-    return slots
+    return [slot for slot in slots if len(slot.expand) <= most and slot.index.size]
 
 
-def _may_mix(space: Space) -> bool:
+def is_mixture(space: Space) -> bool:
     """A mixture is either PyMC's own, or summed by hand in a Potential or custom density."""
     kinds = {kind(node) for node in nodes(space.model.basic_RVs)}
     by_hand = any(word in name for name in kinds for word in ("Custom", "Marginal"))
@@ -69,11 +68,11 @@ def _axis_slots(space: Space, rv: Variable) -> Iterator[Slot]:
     block, transform = space.blocks[rv.name], space.model.rvs_to_transforms[rv]
     name, index = getattr(transform, "name", None), block.coordinates.reshape(block.shape)
     if name in ("logodds", "interval") and not block.shape:
-        yield Slot((rv.name,), index.reshape(1, 1), _SIGN)  # a weight w, and 1 - w
+        yield Slot((rv.name,), index.reshape(1, 1), SIGN)  # a weight w, and 1 - w
     if len(block.shape) != len(block.user_shape):
         return
     for axis, (held, count) in enumerate(zip(block.shape, block.user_shape, strict=True)):
-        if not 1 < count <= MAX_COMPONENTS:
+        if not (1 < count <= MAX_COMPONENTS and index.size):
             continue
         expand = np.eye(held)
         if held < count and name == "zerosum" and len(block.shape) == 1 and plain(rv) is rv:

@@ -57,7 +57,9 @@ def find_hierarchy(space: Space, latent: Sequence[str] | str | None = None) -> H
         if sum(size[name] for name in chosen) < _FEWEST_LATENT or len(chosen) == len(size):
             chosen = set()
         effects = set(size) - chosen - bounded - is_scale
-    roles = chosen, effects, set(size) - chosen - effects
+    roles = [
+        {n for n in role if size[n]} for role in (chosen, effects, set(size) - chosen - effects)
+    ]
     return Hierarchy(
         *(tuple(b.coordinates for n, b in space.blocks.items() if n in role) for role in roles)
     )

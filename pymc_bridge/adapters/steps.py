@@ -8,11 +8,13 @@ from pymc.blocking import RaveledVars
 from pymc.step_methods.hmc.integration import CpuLeapfrogIntegrator
 from pymc.step_methods.hmc.quadpotential import QuadPotential
 
+from pymc_bridge.adapters.graphs import plain
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.adaptation import Adaptation
 from pymc_bridge.core.density import Array
 from pymc_bridge.core.metric import Metric
 from pymc_bridge.core.roots import DiagonalRoot, Root
+from pymc_bridge.errors import BridgeError
 
 # A curve is least exact in the tails, where the usual 0.8 gives a few divergences.
 CURVED_TARGET_ACCEPT = 0.88
@@ -138,3 +140,20 @@ def compile_options(sample_kwargs: dict[str, Any]) -> dict[str, Any]:
     if "backend" in sample_kwargs:
         return pm.pytensorf.resolve_backend_compile_kwargs(sample_kwargs["backend"], options)
     return options
+
+
+def take_no_initvals(space: Space) -> list[str]:
+    """Name the `pm.dims` variables with a transform, for which `pm.sample` fails on any initval."""
+    transforms = space.model.rvs_to_transforms
+    return [rv.name for rv in space.variables if plain(rv) is not rv and transforms[rv] is not None]
+
+
+def discrete_steps(space: Space, step: Any) -> list[Any]:
+    chosen = list(step) if isinstance(step, list | tuple) else [step]
+    continuous = {block.value_name for block in space.blocks.values()}
+    if taken := [value.name for one in chosen for value in one.vars if value.name in continuous]:
+        raise BridgeError(
+            f"`step` covers {taken}, which the warm start's NUTS samples. Give steps for discrete "
+            "variables only, or call `pm.sample` without a warm start."
+        )
+    return chosen

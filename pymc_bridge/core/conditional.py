@@ -10,7 +10,8 @@ from pymc_bridge.core.density import LOG_2PI, Array, LogDensity
 from pymc_bridge.core.factor import Factor, elimination_order
 from pymc_bridge.core.sparsity import find_sparsity
 
-_HALVINGS = 40
+_HALVINGS = 25
+_IDLE_ROUNDS = 3
 _STEPS_PER_CURVATURE = 8
 
 
@@ -79,6 +80,7 @@ class Conditional:
         entries = np.full((len(points), self._pattern.nnz), np.nan)
         active = np.flatnonzero(np.isfinite(values))
         converged = np.zeros(len(points), bool)
+        idle = np.zeros(len(points), int)
         for _ in range(iterations):
             if not len(active):
                 break
@@ -89,8 +91,8 @@ class Conditional:
             before = values[active]
             settled = self._ascend(factor, active, points, values, gradients, tolerance)
             converged[active] = settled & well_scaled
-            stalled = values[active] - before < tolerance / 100
-            done = (settled | stalled) & well_scaled
+            idle[active] += values[active] - before < max(tolerance / 100, 1e-6)
+            done = (settled & well_scaled) | (idle[active] > _IDLE_ROUNDS)
             if done.all() and len(active) == len(points):
                 return Modes(points, values, factor, converged)
             active = active[~done]

@@ -79,7 +79,7 @@ class LogDensity:
     def require(self, calls: float) -> None:
         """Fail now if work of this size is bound to pass the limit."""
         if self.calls + calls > self._limit:
-            raise FitError("it needs more density evaluations than it is worth")
+            raise FitError("the optimiser needs more density evaluations than it is worth")
 
     def _evaluate(self, points: Array, gradient: bool) -> tuple[Array, Array]:
         self.require(len(points))

@@ -1,6 +1,6 @@
 """Fold a posterior that repeats itself onto one copy: one turn of an angle, one labelling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
 
@@ -9,8 +9,10 @@ from scipy import special
 
 from pymc_bridge.core.density import Array, LogDensity, Region, evenly
 
-_MOST_SUBSETS = 1024
-_MOST_TRIALS = 20_000
+SIGN = np.array([[1.0], [-1.0]])
+_MIXTURE_TRIALS, _OTHER_TRIALS = 8000, 1000
+_MOST_SIGN_GROUPS = 1000
+_SEPARATE = 2.0  # standard deviations
 
 
 def wrap_angles(points: Array, angles: Array) -> tuple[Array, Region | None]:
@@ -100,17 +102,54 @@ class Search:
 
 
 def find_symmetries(
-    density: LogDensity, points: Array, labelled: Sequence[Slot], signed: Sequence[Slot]
+    density: LogDensity,
+    points: Array,
+    labelled: Sequence[Slot],
+    signed: Sequence[Slot],
+    is_mixture: bool,
 ) -> Search:
-    """Try swapping two labels in each subset of `labelled` slots, and flipping `signed` ones."""
+    """Try swapping two labels in each subset of `labelled` slots, and flipping `signed` ones.
+
+    Outside a mixture, a symmetric posterior that is one lump is left as it is.
+    """
     sample = points[evenly(len(points), 64)]
     finder = _Finder(density, points, sample, density.values(sample))
     for count in sorted({len(slot.expand) for slot in labelled}, reverse=True):
         slots = [slot for slot in labelled if len(slot.expand) == count]
-        finder.search(slots, count, largest=len(slots), separation=0)
-    # A posterior that is symmetric about zero in one lump needs no folding.
-    finder.search(signed, 2, largest=2, separation=2)
+        trials = _MIXTURE_TRIALS if is_mixture else _OTHER_TRIALS
+        subsets = _subsets(slots, len(slots), max(16, trials // count**2))
+        finder.search(subsets, count, separation=0 if is_mixture else _SEPARATE)
+    finder.search(((slot,) for slot in _sign_groups(density, points, signed)), 2, _SEPARATE)
+    finder.search(_subsets(signed, 2, _OTHER_TRIALS // 4), 2, _SEPARATE)
     return Search(tuple(finder.found), finder.unvisited)
+
+
+def _sign_groups(density: LogDensity, points: Array, signed: Sequence[Slot]) -> Iterator[Slot]:
+    """Find the smallest sets of coordinates that might flip together, such as one factor's.
+
+    Where such a set is zero its gradient vanishes, and it stays so until one of its own moves.
+    """
+    if not (signed and density.has_gradient):
+        return
+
+    def pushed(zeroed: Array) -> Array:
+        point = np.where(zeroed, 0, points[-1])
+        return np.abs(density.values_and_gradients(point[None])[1][0]) > 1e-10
+
+    even = np.isin(np.arange(density.size), np.hstack([slot.index for slot in signed]))
+    while even.any() and (odd := even & pushed(even)).any():
+        even &= ~odd
+    distance = np.abs(points).mean(axis=0) / (np.abs(points).std(axis=0) + 1e-300)
+    waiting = even & (distance >= _SEPARATE)
+    for _ in range(_MOST_SIGN_GROUPS):
+        if not waiting.any():
+            return
+        group = np.arange(density.size) == np.where(waiting, distance, 0).argmax()
+        while (joining := even & ~group & pushed(even & ~group)).any():
+            group |= joining
+        waiting &= ~group
+        index = np.flatnonzero(group)[np.argsort(-distance[group])]
+        yield Slot(_names([slot for slot in signed if group[slot.index].any()]), index[None], SIGN)
 
 
 class _Finder:
@@ -121,11 +160,9 @@ class _Finder:
         self.found: list[Symmetry] = []
         self.unvisited: tuple[str, ...] = ()
 
-    def search(self, slots: Sequence[Slot], count: int, largest: int, separation: float) -> None:
-        pairs = list(combinations(range(count), 2))
-        budget = min(_MOST_SUBSETS, max(16, _MOST_TRIALS // len(pairs)))
-        near = []
-        for subset in islice(_subsets(slots, largest), budget):
+    def search(self, subsets: Iterable[tuple[Slot, ...]], count: int, separation: float) -> None:
+        pairs, near = list(combinations(range(count), 2)), []
+        for subset in subsets:
             if not self._is_free(subset):
                 continue
             changes = self._changes(subset, pairs, slice(0, 1))[:, 0]
@@ -182,11 +219,15 @@ class _Finder:
         return max(options, key=lambda symmetry: symmetry.separation(self._points))
 
 
-def _subsets(slots: Sequence[Slot], largest: int) -> Iterator[tuple[Slot, ...]]:
-    """Yield the fullest and the smallest subsets first, in case there are too many for all."""
+def _subsets(slots: Sequence[Slot], largest: int, most: int) -> list[tuple[Slot, ...]]:
+    """Keep the fullest and the smallest subsets if there are too many.
+
+    Small ones come first, since two separate symmetries would also pass for one joint one.
+    """
     sizes = range(1, min(largest, len(slots)) + 1)
-    for size in sorted(sizes, key=lambda size: min(size, len(slots) - size + 0.5)):
-        yield from combinations(slots, size)
+    by_promise = sorted(sizes, key=lambda size: min(size, len(slots) - size + 0.5))
+    subsets = (subset for size in by_promise for subset in combinations(slots, size))
+    return sorted(islice(subsets, most), key=len)
 
 
 def _classes(pairs: Sequence[tuple[int, int]]) -> tuple[Array, ...]:

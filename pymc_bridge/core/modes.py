@@ -59,15 +59,19 @@ def search_modes(
     modes: list[Gaussian] = []
     failure = FitError("the density is not finite at any start")
     allowance = cost = 0.0
+    # Several times what a smooth posterior takes. At a kink, Newton's method would never stop.
+    hyper = len(conditional.hyper) - len(held)
+    patience = 2000 + 60 * (conditional.n_colours + 6) * (1 + hyper + hyper**2 / 8)
+    give_up = density.calls + 2 * patience
     for tried, start in enumerate([*starts, *_scattered(starts[-1], held, rng)]):
         optional = bool(modes) and tried >= required
         if optional and (not explore or allowance < cost):
             break
-        if not modes and tried >= len(starts) + _TRIES_WITHOUT_SUCCESS:
+        if not modes and (tried >= len(starts) + _TRIES_WITHOUT_SUCCESS or density.calls > give_up):
             break
         calls = density.calls
         try:
-            with density.limited(max(allowance, 3 * cost) if optional else np.inf):
+            with density.limited(max(allowance, 3 * cost) if optional else patience):
                 start = start if optional else usable_start(density, [start], held)
                 gaussian = fit_gaussian(conditional, start, held)
                 if not any(_same_mode(gaussian, known) for known in modes):

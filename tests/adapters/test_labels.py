@@ -4,11 +4,13 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import special, stats
-from support import assert_right, evidence, sample
+from support import assert_right, evidence, log_quad, sample
 
 import pymc_bridge as pmb
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.estimators import fold_domain
 
-APART = np.array([-6.2, -5.9, -6.4, -5.5, 5.8, 6.1, 6.3, 5.6])
+APART = np.array([-6.2, -5.9, -6.4, -5.5, -5.8, 6.1, 6.3, 5.6])
 
 
 def enumerated(y, count, means=0.0):
@@ -59,3 +61,35 @@ def test_an_unequal_mode_that_no_chain_visited_is_a_problem():
     model = mixture(APART, 2, means=np.array([-0.5, 0.5]))
     with pytest.warns(pmb.ReliabilityWarning, match="no chain visited"):
         assert not evidence(model, sample(model, initvals={"mu": np.array([-6.0, 6])})).reliable
+
+
+def test_each_independent_sign_is_counted():
+    with pm.Model() as model:
+        vector, scalar = pm.Normal("a", 0, 2, shape=2), pm.Normal("b", 0, 2)
+        pm.Normal("y", pm.math.concatenate([vector, scalar[None]]) ** 2, 0.3, observed=[4.0] * 3)
+    truth = 3 * log_quad(lambda a: 2 * stats.norm.pdf(a, 0, 2) * stats.norm.pdf(4, a**2, 0.3), 1, 3)
+    assert_right(evidence(model, sample(model, initvals={"a": [2.0, 2], "b": 2})), truth)
+
+
+def test_each_factor_of_a_factor_model_has_its_own_sign():
+    rng, pattern = np.random.default_rng(0), np.repeat(np.eye(2), 3, axis=0)
+    data = rng.normal(size=(60, 2)) @ pattern.T + rng.normal(0, 0.5, (60, 6))
+    with pm.Model() as model:
+        loadings = pattern * pm.Normal("loading", shape=6)[:, None]
+        pm.Normal("y", pm.Normal("score", shape=(60, 2)) @ loadings.T, 0.5, observed=data)
+    space = Space(model)
+    start = space.ravel({"loading": np.ones(6), "score": data[:, [0, 3]]})
+    domain = fold_domain(space, space.density(), start + rng.normal(0, 0.1, (100, space.size)))
+    assert [c.value for c in domain.corrections] == pytest.approx([np.log(2)] * 2)
+
+
+def test_exchangeable_terms_of_a_sum_are_counted():
+    with pm.Model() as model:
+        roots = pm.Normal("root", 0, 3, shape=2)
+        pm.Normal("y", pm.math.stack([roots.sum(), roots.prod()]), 0.2, observed=[1.0, -6])
+    a, b = np.meshgrid(*[np.arange(-6, 6, 0.01)] * 2)
+    joint = stats.norm.pdf([a, b], 0, 3).prod(0) * stats.norm.pdf(
+        [a + b - 1, a * b + 6], 0, 0.2
+    ).prod(0)
+    result = evidence(model, sample(model, initvals={"root": [-2.0, 3]}))
+    assert_right(result, np.log(joint.sum() * 0.01**2))
