@@ -88,7 +88,9 @@ class Estimation:
                     gaussian = fit_at(self.density, start, self.hierarchy)
                 else:
                     gaussian = fit_gaussian(outcome.conditional, start)
-                laplace = estimators.laplace_estimate(self.density, gaussian, domain, self.rng)
+                laplace = estimators.laplace_estimate(
+                    self.density, gaussian, domain, self.rng, self.estimates[0]
+                )
         except FitError as error:
             laplace = Estimate(method="laplace", note=f"skipped: {error}")
         self.estimates.append(laplace)

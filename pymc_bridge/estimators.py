@@ -18,14 +18,14 @@ from pymc_bridge.core.balance import largest_imbalance, meets_wall
 from pymc_bridge.core.density import Array, LogDensity, Region
 from pymc_bridge.core.domain import find_symmetries, wrap_angles
 from pymc_bridge.core.harmonic import Harmonic
-from pymc_bridge.core.laplace import check_laplace
+from pymc_bridge.core.laplace import LaplaceCheck, check_laplace
 from pymc_bridge.core.mcmc import assess_mixing
 from pymc_bridge.core.planner import Outcome
 from pymc_bridge.core.proposals import Folds
 from pymc_bridge.errors import BridgeError
 from pymc_bridge.results import Estimate
 
-_LAPLACE_CHECK_PAIRS = 500
+_LAPLACE_CHECK_PAIRS, _SINGULARITY_PAIRS = 1000, 16
 
 
 @dataclass
@@ -105,21 +105,29 @@ def harmonic_estimate(harmonic: Harmonic, draws: Draws, domain: Domain) -> Estim
 
 
 def laplace_estimate(
-    density: LogDensity, gaussian: Gaussian, domain: Domain, rng: np.random.Generator
+    density: LogDensity,
+    gaussian: Gaussian,
+    domain: Domain,
+    rng: np.random.Generator,
+    bridge: Estimate | None = None,
 ) -> Estimate:
+    """Check it by importance sampling, or against a reliable `bridge` estimate if there is one."""
+    log_ml = gaussian.log_evidence
     if domain.regions:  # Where copies overlap, part of the Gaussian lies in another one.
-        points = gaussian.locate(rng.standard_normal((2 * _LAPLACE_CHECK_PAIRS, density.size)))[0]
-        inside = np.log(max(domain.contains(points).mean(), 1 / len(points)))
+        points = gaussian.locate(rng.standard_normal((_LAPLACE_CHECK_PAIRS, density.size)))[0]
+        log_ml += np.log(max(domain.contains(points).mean(), 1 / len(points)))
         density = density.within(domain.contains)
+    if bridge is not None and bridge.reliable:
+        check_laplace(density, gaussian, _SINGULARITY_PAIRS, rng)
+        check = LaplaceCheck(bridge.log_ml - log_ml, bridge.mcse, effective_share=1)
     else:
-        inside = 0.0
-    check = check_laplace(density, gaussian, _LAPLACE_CHECK_PAIRS, rng)
-    check = replace(check, gap=check.gap - inside)
+        check = check_laplace(density, gaussian, _LAPLACE_CHECK_PAIRS, rng)
+        check = replace(check, gap=check.gap + gaussian.log_evidence - log_ml)
     problems = domain.problems + verdicts.laplace_problems(check)
     nested = len(gaussian.nested.hyper) and len(gaussian.nested.latent)
     note = "nested, at the marginal mode" if nested else "at the mode"
     error = float(np.hypot(check.gap, check.mcse))
-    return _judged("laplace", gaussian.log_evidence + inside, error, problems, note)
+    return _judged("laplace", log_ml, error, problems, note)
 
 
 def smc_estimate(by_chain: Array, outcome: Outcome, domain: Domain, gap: float) -> Estimate:

@@ -132,7 +132,10 @@ class MarginalLikelihood:
             )
             for row in self.estimators
         ]
-        facts = [f"{self.n_parameters:,} parameters", f"{self.n_evaluations:,} density evaluations"]
+        facts = [
+            f"{self.n_parameters:,} parameter{'s' * (self.n_parameters > 1)}",
+            f"{self.n_evaluations:,} density evaluations",
+        ]
         lines = [", ".join([f"{self.n_draws:,} draws"] * bool(self.n_draws) + facts)]
         if self.by_tau:
             values = ", ".join(f"{tau:g}: {value:.3f}" for tau, value in self.by_tau.items())

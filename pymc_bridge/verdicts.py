@@ -141,7 +141,7 @@ def laplace_problems(check: LaplaceCheck) -> list[str]:
         return [f"The posterior is too far from Gaussian for the Laplace estimate. {remedy}"]
     if abs(check.gap) + check.mcse > MAX_LAPLACE_ERROR:
         return [
-            f"Importance sampling puts the Laplace estimate off by {-check.gap:+.2f} "
+            f"Sampling puts the Laplace estimate off by {-check.gap:+.2f} "
             f"+/- {check.mcse:.2f}: the posterior is not Gaussian enough. {remedy}"
         ]
     return []

@@ -7,9 +7,11 @@ from scipy import special
 
 from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.bridge import warped
-from pymc_bridge.core.density import LogDensity, chunks
-from pymc_bridge.core.transport import log_standard_normal
+from pymc_bridge.core.density import Array, LogDensity, chunks
+from pymc_bridge.core.transport import Chain, HeavyTails, Transport, log_standard_normal
 from pymc_bridge.errors import FitError
+
+_FEW = 12
 
 
 @dataclass(frozen=True)
@@ -25,22 +27,35 @@ def check_laplace(
     density: LogDensity, gaussian: Gaussian, pairs: int, rng: np.random.Generator
 ) -> LaplaceCheck:
     """Raise FitError if the density falls away so fast that the curvature was as good as zero."""
-    ratios = np.empty((pairs, 2))
-    for part in chunks(pairs, 2 * density.size):
-        white = rng.standard_normal((len(ratios[part]), density.size))
-        white = np.r_[white, -white]
-        points, log_det = gaussian.locate(white)
-        both = density.values(points) - log_det - log_standard_normal(white)
-        ratios[part] = both.reshape(2, -1).T - gaussian.log_evidence
-    log_weights = warped(ratios)
+    log_weights = _log_weights(density, gaussian, pairs, rng, Chain(()))
     if not np.quantile(log_weights.clip(-1e300), 0.9) > -100 - 10 * density.size:
         raise FitError(
             "the curvature at the mode is singular or nearly so: the Gaussian that it implies "
             "lies far outside the posterior"
         )
+    # Gaussian tails would miss the very mass that makes the estimate wrong.
+    heavy = density.size if density.size <= _FEW else len(gaussian.root)
+    if heavy and not np.ptp(log_weights) < 1e-3:
+        tails = HeavyTails(heavy, max(4, 2.5 * heavy))
+        log_weights = _log_weights(density, gaussian, pairs, rng, tails)
     weights = special.softmax(log_weights) * pairs
     return LaplaceCheck(
         gap=float(special.logsumexp(log_weights) - np.log(pairs)),
         mcse=float(weights.std() / np.sqrt(pairs)),
         effective_share=float(1 / (weights**2).mean()),
     )
+
+
+def _log_weights(
+    density: LogDensity, gaussian: Gaussian, pairs: int, rng: np.random.Generator, tails: Transport
+) -> Array:
+    ratios = np.empty((pairs, 2))
+    for part in chunks(pairs, 2 * density.size):
+        white = rng.standard_normal((len(ratios[part]), density.size))
+        white = np.r_[white, -white]
+        with np.errstate(all="ignore"):
+            widened, log_widening = tails.locate(white)
+            points, log_det = gaussian.locate(widened)
+            both = density.values(points) - log_det - log_widening - log_standard_normal(white)
+        ratios[part] = both.reshape(2, -1).T - gaussian.log_evidence
+    return warped(ratios)
