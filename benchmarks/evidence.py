@@ -1,6 +1,7 @@
 """Error and time of each estimator, beside R's bridgesampling on the same draws and density."""
 
 import shutil
+import sys
 import time
 
 import numpy as np
@@ -11,6 +12,9 @@ import pymc_bridge as pmb
 from pymc_bridge.adapters.draws import read_draws
 from pymc_bridge.adapters.space import Space
 
+# At its default settings nutpie does not converge on nile.
+SETTINGS = {"nile": {"target_accept": 0.95}}
+
 
 def rms(errors):
     return float(np.sqrt(np.mean(np.square(errors))))
@@ -19,7 +23,7 @@ def rms(errors):
 def measure(name, case, seeds):
     space, exact = Space(case.model), truth(name, case)[0]
     density, runs, peer = space.density(), [], {"normal": [], "warp3": []}
-    for seed, idata in enumerate(posteriors(name, case.model, seeds)):
+    for seed, idata in enumerate(posteriors(name, case.model, seeds, **SETTINGS.get(name, {}))):
         start = time.perf_counter()
         result = pmb.marginal_likelihood(idata, case.model, random_seed=seed, progressbar=False)
         seconds = time.perf_counter() - start
@@ -36,6 +40,8 @@ def measure(name, case, seeds):
                         lambda x, f=function: f(x[None], False)[0][0], points, method, seed
                     )
                 )
+    if not runs:
+        return {"case": name, "d": space.size, "reliable / converged": "0 / 0"}
     bridge, harmonic, laplace, mcse, reliable, seconds = np.transpose(runs)
     row = {
         "case": name,
@@ -51,6 +57,7 @@ def measure(name, case, seeds):
         best = min((np.array(r) for r in peer.values()), key=lambda r: rms(r[:, 0] - exact))
         row["R RMSE"], row["R seconds"] = rms(best[:, 0] - exact), float(np.median(best[:, 2]))
         row["R / ours"] = row["R RMSE"] / row["RMSE"]
+    print(row, file=sys.stderr, flush=True)
     return row
 
 

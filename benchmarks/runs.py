@@ -71,18 +71,24 @@ def table(rows):
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
 
 
-def posteriors(name, model, seeds):
+def posteriors(name, model, seeds, **settings):
     """Yield 4 x 1000 nutpie draws for each seed."""
     import nutpie
 
     CACHE.mkdir(exist_ok=True)
     compiled = None
     for seed in range(seeds):
-        path = CACHE / f"{name}-{seed}.nc"
+        path = CACHE / "-".join(map(str, [name, *settings.values(), f"{seed}.nc"]))
         if not path.exists():
             compiled = compiled or nutpie.compile_pymc_model(model)
             idata = nutpie.sample(
-                compiled, chains=4, tune=1000, seed=seed, save_warmup=False, progress_bar=False
+                compiled,
+                chains=4,
+                tune=1000,
+                seed=seed,
+                save_warmup=False,
+                progress_bar=False,
+                **settings,
             )
             kept = {group: idata[group].to_dataset() for group in ("posterior", "sample_stats")}
             kept["sample_stats"] = kept["sample_stats"][["logp", "diverging"]]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
+from pymc.logprob.abstract import _logprob
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
@@ -110,7 +110,7 @@ def log_prior_ratios(
         place = len(node.inputs) - count + _SCALES[_family(rv)] % count
         inputs = list(node.inputs)
         inputs[place] = (inputs[place] * factor).astype(rv.dtype)
-        total += pm.logp(node.op.make_node(*inputs).outputs[rv.index], rv, warn_rvs=False).sum()
+        total += _logprob(node.op, (rv,), *inputs).sum()
     sources = reached([total], space.variables)
     function = interpret([factor, *sources, *space.model.observed_RVs], [total], batched=True)
     data = [array[None] for array in space.observations.values()]
