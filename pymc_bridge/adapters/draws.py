@@ -12,7 +12,7 @@ from pymc_bridge.core.density import Array, evenly
 from pymc_bridge.errors import BridgeError
 
 MIN_DRAWS, MIN_DRAWS_PER_CHAIN = 40, 4
-MAX_DRAWS, MAX_VALUES = 40_000, 12_000_000
+MAX_DRAWS, MAX_VALUES = 40_000, 10_000_000
 _OTHER_STEPS = {"accept", "accepted", "nstep_in", "p_jump"}
 
 

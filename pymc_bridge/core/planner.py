@@ -34,6 +34,7 @@ _FIRST_ROUND_SECONDS = 20.0
 _PILOT_PAIRS = 256
 _FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
 _NEWTON_FIT_DRAWS = 1000
+_LARGE = 2000
 _NEGLIGIBLE_SHARE = 0.01
 
 
@@ -84,7 +85,9 @@ def run_bridge(
             best = trial
         if best.expected_mcse < target_mcse / 10:
             break
-        candidates.cheap_ones_suffice = best.expected_mcse < target_mcse / 4
+        # In a large model, more draws of a cheap proposal cost less than Newton's method at each.
+        within_reach = density.size > _LARGE and best.mismatch < _USUAL_PAIRS * target_mcse**2
+        candidates.cheap_ones_suffice = within_reach or best.expected_mcse < target_mcse / 4
     assert best is not None
 
     proposal, pairs = best.proposal.with_heavy_tails(best.mismatch), best.pairs
