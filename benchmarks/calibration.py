@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from runs import CASES, HARD, arguments, build, posteriors, table, truth
+from runs import HARD, OWN, REFERENCE, arguments, build, posteriors, table, truth
 
 import pymc_bridge as pmb
 
@@ -46,7 +46,7 @@ def summary(label, runs):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, CASES, seeds=20)
+    options = arguments(__doc__, REFERENCE | OWN | HARD, seeds=20)
     cases = [(name, case) for name, case in build(options.cases) if case.collapsed]
     runs = pd.DataFrame([run for name, case in cases for run in measure(name, case, options.seeds)])
     table([summary(name, part) for name, part in runs.groupby("case", sort=False)])

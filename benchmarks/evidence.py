@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import r_peer
-from runs import OWN, REFERENCE, arguments, build, posteriors, table, truth
+from runs import HELD_OUT, OWN, REFERENCE, arguments, build, posteriors, table, truth
 
 import pymc_bridge as pmb
 from pymc_bridge.adapters.draws import read_draws
@@ -62,7 +62,7 @@ def measure(name, case, seeds):
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, REFERENCE | OWN, seeds=8)
+    options = arguments(__doc__, REFERENCE | OWN | HELD_OUT, seeds=8)
     if not shutil.which("Rscript"):
         print("R's bridgesampling: skipped, no Rscript on PATH")
     rows = [measure(n, case, options.seeds) for n, case in build(options.cases) if case.collapsed]

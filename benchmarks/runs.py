@@ -10,10 +10,11 @@ from pathlib import Path
 import xarray as xr
 from collapse import integrate, integrate_line
 from hard_cases import HARD
+from held_out_cases import HELD_OUT
 from own_cases import OWN
 from reference_cases import REFERENCE
 
-CASES = REFERENCE | OWN | HARD
+CASES = REFERENCE | OWN | HELD_OUT | HARD
 TRUTH = Path(__file__).with_name("truth.json")
 CACHE = Path(os.environ.get("PMB_CACHE", Path(__file__).with_name(".cache")))
 
