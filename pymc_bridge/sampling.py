@@ -24,7 +24,7 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
     **pm_sample_kwargs
         `pm.sample`'s arguments. `tune` defaults to what the warm start needs, and `initvals` is
         where its fit begins. `init` has no effect, and `step` may cover discrete variables only.
-        With no `nuts_sampler`, nutpie runs if it is installed and faster.
+        With no `nuts_sampler`, nutpie runs if it is installed.
 
     Returns
     -------
@@ -64,8 +64,7 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
         sampler = options.pop("nuts_sampler", None)
         can_whiten = metric is not None and not space.discrete
         if sampler is None:
-            faster = metric and can_whiten and external.nutpie_is_faster(space, metric, options)
-            sampler = "nutpie" if faster else "pymc"
+            sampler = "nutpie" if can_whiten and external.nutpie_can_run(options) else "pymc"
         if not isinstance(warm_start, WarmStart):
             options.pop("initvals", None)
         if sampler == "pymc":

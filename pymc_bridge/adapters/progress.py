@@ -1,7 +1,7 @@
 """A progress bar in PyMC's style, for work that turns out to be long."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pymc.progress_bar import default_progress_theme
@@ -14,28 +14,44 @@ _QUIET_SECONDS = 1.5
 
 
 @contextmanager
-def progress(density: LogDensity, title: str, enabled: bool) -> Iterator[None]:
-    """Count the evaluations of `density` on screen. How many it will take is not known."""
+def progress_bar(
+    title: str, unit: str, enabled: bool, total: int | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Yield the function that shows how much is done."""
     bar = Progress(
         TextColumn(title),
         BarColumn(),
-        TextColumn("{task.completed:,} evaluations"),
+        TextColumn("{task.completed:,} " + unit),
         TimeElapsedColumn(),
         console=Console(theme=default_progress_theme),
         transient=True,
     )
-    task, batch, start = bar.add_task(title, total=None), density.batch, time.perf_counter()
+    task, start = bar.add_task(title, total=total), time.perf_counter()
 
-    def counted(points: Array, gradient: bool) -> tuple[Array, Array]:
+    def show(completed: int) -> None:
         if enabled and time.perf_counter() - start > _QUIET_SECONDS:
             bar.start()
-            bar.update(task, completed=density.calls)
-        return batch(points, gradient)
+            bar.update(task, completed=completed)
 
-    density.batch = counted
     try:
-        yield
+        yield show
     finally:
-        density.batch = batch
         if bar.live.is_started:
             bar.stop()
+
+
+@contextmanager
+def progress(density: LogDensity, title: str, enabled: bool) -> Iterator[None]:
+    """Count the evaluations of `density` on screen. How many it will take is not known."""
+    batch = density.batch
+    with progress_bar(title, "evaluations", enabled) as show:
+
+        def counted(points: Array, gradient: bool) -> tuple[Array, Array]:
+            show(density.calls)
+            return batch(points, gradient)
+
+        density.batch = counted
+        try:
+            yield
+        finally:
+            density.batch = batch

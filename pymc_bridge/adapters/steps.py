@@ -72,15 +72,12 @@ class WhitenedDensity:
     _raveled_inputs = True
 
     def __init__(self, function: Any, metric: Metric) -> None:
-        self._function, self._metric, self.dtype = (
-            function._pytensor_function,
-            metric,
-            function.dtype,
-        )
+        self._function, self.dtype = function._pytensor_function, function.dtype
+        self.metric = metric
 
     def __call__(self, white: Array) -> tuple[float, Array]:
         with np.errstate(all="ignore"):
-            point, log_det, pull = self._metric.locate(white)
+            point, log_det, pull = self.metric.locate(white)
             try:
                 value, gradient = self._function(point.astype(self.dtype, copy=False))
             except (ArithmeticError, ValueError):  # A solver failed far out: a divergence.

@@ -12,7 +12,7 @@ _EXACT_VARIANCES = 3000
 _VARIANCE_DRAWS = 1000
 
 
-def symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
+def _symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
     # With no pivoting, LU is LDL'. Panels of one column are 15 times faster at this sparsity.
     options = {"SymmetricMode": True, "Equil": False}
     return splu(matrix, ordering, diag_pivot_thresh=0, relax=1, panel_size=1, options=options)
@@ -26,9 +26,9 @@ def elimination_order(pattern: sparse.csc_array) -> tuple[Array, int]:
     dense = degree > 10 * np.sqrt(len(degree))
     order = np.flatnonzero(~dense)
     if len(order):
-        order = order[np.argsort(symmetric_lu(dominant[order][:, order], "MMD_AT_PLUS_A").perm_c)]
+        order = order[np.argsort(_symmetric_lu(dominant[order][:, order], "MMD_AT_PLUS_A").perm_c)]
     order = np.r_[order, np.flatnonzero(dense)]
-    return order, symmetric_lu(dominant[order][:, order], "NATURAL").L.nnz
+    return order, _symmetric_lu(dominant[order][:, order], "NATURAL").L.nnz
 
 
 def _decompose(
@@ -43,7 +43,7 @@ def _decompose(
     if not size:
         return matrix, matrix, np.ones((count, 0))
     try:
-        lu = symmetric_lu(matrix, "NATURAL")
+        lu = _symmetric_lu(matrix, "NATURAL")
     except RuntimeError:
         return None
     lower, pivots = lu.L, lu.U.diagonal().reshape(count, size)

@@ -7,13 +7,8 @@ import numpy as np
 
 from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.conditional import Conditional
-from pymc_bridge.core.curve import (
-    MAX_CURVED_HYPER,
-    MAX_CURVED_LATENT,
-    Curve,
-    design_size,
-    fit_curve,
-)
+from pymc_bridge.core.curve import Curve
+from pymc_bridge.core.curve_fit import can_curve, fit_curve
 from pymc_bridge.core.density import Array, LogDensity
 from pymc_bridge.core.roots import DenseRoot, DiagonalRoot, Root, SparseRoot
 
@@ -24,7 +19,6 @@ _POWER_STEPS = 12
 _DIAGONAL_SUFFICES = 1.25
 _NEARLY_EXACT = 0.08
 _STRAIGHT_HYPER = 0.15
-_CURVE_CALLS, _CURVE_FACTOR_SIZE = 15_000, 200_000
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,7 @@ def choose_metric(
     full = replace(full, misfit=float(errors.mean()))
     if request == "dense":
         return full
-    if request == "auto" and conditional and _can_curve(conditional):
+    if request == "auto" and conditional and can_curve(conditional):
         # A funnel shows in the hyperparameters' gradients, to which every latent value adds.
         split = len(conditional.hyper)
         if errors[:split].max() > _STRAIGHT_HYPER:
@@ -90,14 +84,6 @@ def linear_form(metric: Metric, gaussian: Gaussian) -> Metric:
     if metric.name == "diag" or len(metric.centre) > MAX_DENSE_METRIC:
         return Metric("diag", metric.centre, DiagonalRoot(np.sqrt(gaussian.variances())))
     return Metric("dense", metric.centre, DenseRoot.of(gaussian))
-
-
-def _can_curve(conditional: Conditional) -> bool:
-    hyper, latent = len(conditional.hyper), len(conditional.latent)
-    if not (0 < hyper <= MAX_CURVED_HYPER and 0 < latent <= MAX_CURVED_LATENT):
-        return False
-    cheap = design_size(hyper) * (conditional.n_colours + 3) < _CURVE_CALLS
-    return cheap and conditional.factor_size < _CURVE_FACTOR_SIZE
 
 
 def _errors(density: LogDensity, metric: Metric, white: Array) -> Array:

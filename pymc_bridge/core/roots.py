@@ -1,14 +1,17 @@
 """Square roots R of a covariance, for one vector at a time: what a sampler needs of a metric."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
+import numba
 import numpy as np
+from scipy import sparse
 
 from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.factor import symmetric_lu
+
+# For loops that run at every leapfrog step. They compile once for each installation.
+compiled = numba.njit(cache=True, error_model="numpy")
 
 
 class Root(Protocol):
@@ -66,37 +69,74 @@ class SparseRoot:
 
     def __init__(self, gaussian: Gaussian) -> None:
         self._gaussian, nested = gaussian, gaussian.nested
-        self._hyper, self._latent, self._split = nested.hyper, nested.latent, len(nested.hyper)
-        self._shifts = gaussian.root.T @ nested.shift_rates
-        self._order = np.argsort(np.r_[nested.hyper, nested.latent])
+        self._upper = nested.factor.matrix()
+        above = sparse.triu(self._upper, 1, format="csr").tocoo()
+        self._arrays = (
+            np.r_[nested.hyper, nested.latent],
+            np.ascontiguousarray(np.c_[gaussian.root.T, gaussian.root.T @ nested.shift_rates]),
+            *(len(nested.hyper) + index.astype(int) for index in above.coords),
+            above.data / self._upper.diagonal()[above.row],
+            np.r_[np.ones(len(nested.hyper)), 1 / self._upper.diagonal()],
+        )
 
     def apply(self, white: Array) -> Array:
-        hyper = white[: self._split]
-        latent = self._solver.solve(white[self._split :] + hyper.dot(self._shifts))
-        return np.concatenate([self._gaussian.root.dot(hyper), latent])[self._order]
+        return _apply(white.astype(float), *self._arrays)
 
     def pull(self, gradient: Array) -> Array:
-        latent = self._solver.solve(gradient[self._latent], "T")
-        hyper = gradient[self._hyper].dot(self._gaussian.root) + self._shifts.dot(latent)
-        return np.concatenate([hyper, latent])
+        return _pull(gradient.astype(float), *self._arrays)
 
     def whiten(self, offset: Array) -> Array:
         return self._gaussian.whiten(offset[None])[0]
 
     def push(self, white: Array) -> Array:
-        hyper, latent = white[: self._split], white[self._split :]
-        hyper = np.linalg.solve(self._gaussian.root.T, hyper - self._shifts.dot(latent))
-        return np.concatenate([hyper, self._upper.T @ latent])[self._order]
+        nested, gradient = self._gaussian.nested, np.empty(len(white))
+        hyper, latent = np.split(white, [len(nested.hyper)])
+        direct = np.linalg.solve(self._gaussian.root.T, hyper)
+        gradient[nested.hyper] = direct - nested.shift_rates @ latent
+        gradient[nested.latent] = latent @ self._upper
+        return gradient
 
-    @cached_property
-    def _upper(self) -> Any:
-        return self._gaussian.nested.factor.matrix()
 
-    @cached_property
-    def _solver(self) -> Any:
-        # A prepared solver is many times faster for one vector than a triangular solve.
-        return symmetric_lu(self._upper, "NATURAL")
+@compiled
+def _apply(
+    white: Array,
+    places: Array,
+    by_hyper: Array,
+    rows: Array,
+    columns: Array,
+    entries: Array,
+    scales: Array,
+) -> Array:
+    """Move everything with the hyperparameters, then substitute back through the factor."""
+    split, offset = len(by_hyper), np.empty(len(white))
+    solved = np.dot(white[:split], by_hyper)
+    for i in range(split, len(white)):
+        solved[i] = (solved[i] + white[i]) * scales[i]
+    for k in range(len(rows) - 1, -1, -1):
+        solved[rows[k]] -= entries[k] * solved[columns[k]]
+    for i, place in enumerate(places):
+        offset[place] = solved[i]
+    return offset
 
-    def __getstate__(self) -> dict[str, Any]:
-        """SuperLU cannot be sent to a worker process, so each one prepares its own."""
-        return {name: value for name, value in vars(self).items() if name != "_solver"}
+
+@compiled
+def _pull(
+    gradient: Array,
+    places: Array,
+    by_hyper: Array,
+    rows: Array,
+    columns: Array,
+    entries: Array,
+    scales: Array,
+) -> Array:
+    """The transpose of `_apply`."""
+    pulled = np.empty(len(gradient))
+    for i, place in enumerate(places):
+        pulled[i] = gradient[place]
+    for k in range(len(rows)):
+        pulled[columns[k]] -= entries[k] * pulled[rows[k]]
+    for i in range(len(pulled)):
+        pulled[i] *= scales[i]
+    for i, total in enumerate(np.dot(by_hyper, pulled)):
+        pulled[i] = total
+    return pulled

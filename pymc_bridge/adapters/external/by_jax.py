@@ -1,0 +1,53 @@
+"""Run NumPyro or BlackJAX on a linearly whitened copy of the model."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_bridge.adapters.external.chains import STATISTICS, Chain, Request
+from pymc_bridge.adapters.graphs import substitute
+from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.metric import Metric
+
+
+def run_jax(sampler: str, space: Space, metric: Metric, request: Request) -> list[Chain]:
+    from pymc.sampling.jax import sample_jax_nuts
+
+    with pm.Model(model=None) as whitened:
+        white = pm.Flat("white", shape=space.size)
+        if metric.name == "diag":
+            point = metric.centre + metric.root.apply(np.ones(space.size)) * white
+        else:
+            root = np.transpose([metric.root.apply(unit) for unit in np.eye(space.size)])
+            point = metric.centre + pt.dot(root, white)
+        values = {
+            space.model.rvs_to_values[rv]: pt.specify_shape(point[b.span].reshape(b.shape), b.shape)
+            for rv, b in zip(space.variables, space.blocks.values(), strict=True)
+        }
+        pm.Potential("density", substitute([space.model.logp()], values)[0])
+    nuts = dict(request.nuts)
+    if "max_treedepth" in nuts:
+        nuts["max_tree_depth" if sampler == "numpyro" else "max_num_doublings"] = nuts.pop(
+            "max_treedepth"
+        )
+    run = sample_jax_nuts(
+        request.draws,
+        tune=request.tune,
+        chains=len(request.starts),
+        initvals=[{"white": start} for start in request.starts],
+        jitter=False,
+        model=whitened,
+        random_seed=int(request.seeds[0]),
+        nuts_sampler=sampler,
+        progressbar=request.progressbar,
+        compute_convergence_checks=False,
+        **{key: nuts.pop(key) for key in ("target_accept", "chain_method") if key in nuts},
+        nuts_kwargs=nuts,
+    )
+    recorded = {name: run.sample_stats[name] for name in STATISTICS if name in run.sample_stats}
+    chains = []
+    for chain, rows in enumerate(run.posterior["white"].to_numpy()):
+        points = np.array([metric.locate(row)[0] for row in rows])
+        statistics = {name: array.to_numpy()[chain] for name, array in recorded.items()}
+        chains.append(Chain(points, statistics | {"lp": space.density().values(points)}, tune=0))
+    return chains
