@@ -13,7 +13,7 @@ from pymc_bridge.adapters.progress import progress
 from pymc_bridge.adapters.roles import find_hierarchy
 from pymc_bridge.adapters.space import Block, Space, resolve_model
 from pymc_bridge.adapters.traces import require_shape, require_variables
-from pymc_bridge.core.approximation import Gaussian
+from pymc_bridge.core.approximation import NOTHING, Gaussian
 from pymc_bridge.core.density import Array, LogDensity
 from pymc_bridge.core.hierarchy import Hierarchy
 from pymc_bridge.core.modes import Found, search_modes
@@ -157,10 +157,12 @@ def source_of(start: Any, space: Space, model: Any) -> Source:
     return read_source(start.mode if isinstance(start, Approximation) else start, space, model)
 
 
-def hierarchy_for(space: Space, method: str, latent: Sequence[str] | None) -> Hierarchy:
+def hierarchy_for(
+    space: Space, method: str, latent: Sequence[str] | None, hasty: bool = False
+) -> Hierarchy:
     if method == "laplace" and latent:
         raise BridgeError('`latent` has no effect on method="laplace". Use "eb" or "auto".')
-    hierarchy = find_hierarchy(space, [] if method == "laplace" else latent)
+    hierarchy = find_hierarchy(space, [] if method == "laplace" else latent, hasty)
     if method == "eb" and not hierarchy.latent:
         raise BridgeError(
             'Nothing in this model is latent, so there is nothing for "eb" to integrate out. Use '
@@ -175,14 +177,14 @@ def fit(
     hierarchy: Hierarchy,
     method: str,
     source: Source | None,
-    held: tuple[Array, Array],
+    held: tuple[Array, Array] = (NOTHING, NOTHING),
 ) -> tuple[Found, tuple[str, ...]]:
     """Return the modes, and the names of the variables that were integrated out."""
     starts = [start.copy() for start in (*(source.starts if source else ()), space.start)]
     for start in starts:
         start[held[0]] = held[1]
     # An earlier posterior has settled which modes matter. Any other fit may have collapsed.
-    settled = source is not None and source.variances is not None
+    settled = source is not None and source.sampled
     required = len(starts) - settled
     attempts = [hierarchy]
     if method == "auto" and hierarchy.effects and hierarchy.hyper and not hierarchy.latent:

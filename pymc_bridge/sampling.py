@@ -52,12 +52,12 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
     if bambi_models.is_bambi(model):
         options.setdefault("var_names", bambi_models.recorded_names(model))
     start = warm_start if isinstance(warm_start, WarmStart) else _fit(warm_start, model, options)
-    space, metric = start._space, start._metric
+    space, metric = start.launch.space, start.launch.metric
     if model is not None and resolve_model(model) is not space.model:
         raise BridgeError("This warm start is for another model. Call `warm_start` for this one.")
     options = {"draws": draws, "chains": len(start.initvals), **options}
 
-    if metric is None and len(start._modes) < 2 and not isinstance(warm_start, WarmStart):
+    if metric is None and len(start.launch.modes) < 2 and not isinstance(warm_start, WarmStart):
         idata = external.plain_sample(space.model, options)
         sampler = idata.posterior.attrs.get("inference_library", "pymc")
     else:
@@ -76,9 +76,9 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
             )
         else:
             if sampler in external.JAX_SAMPLERS:
-                metric = linear_form(metric, start._modes[0])
+                metric = linear_form(metric, start.launch.modes[0])
             options.setdefault("tune", external.default_tune(sampler, start.tune))
-            points = start._points(options["chains"])
+            points = start.points(options["chains"])
             idata = external.sample_whitened(sampler, space, metric, points, options)
     idata.posterior.attrs.update(
         warm_start_sampler=sampler,

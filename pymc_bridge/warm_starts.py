@@ -8,21 +8,15 @@ import numpy as np
 
 from pymc_bridge import approximations, arguments, reports
 from pymc_bridge.adapters import bambi_models, steps
-from pymc_bridge.adapters.fits import read_fixed
 from pymc_bridge.adapters.progress import progress
 from pymc_bridge.adapters.space import Space, resolve_model
 from pymc_bridge.approximations import Approximation
-from pymc_bridge.core.approximation import Gaussian
-from pymc_bridge.core.density import Array, LogDensity
-from pymc_bridge.core.metric import MAX_DENSE_METRIC, Metric, choose_metric
-from pymc_bridge.core.modes import usable_start
-from pymc_bridge.core.starts import dispersed_starts
-from pymc_bridge.errors import BridgeError, FitError, ReliabilityWarning
+from pymc_bridge.core.density import Array
+from pymc_bridge.core.metric import MAX_DENSE_METRIC
+from pymc_bridge.errors import BridgeError, ReliabilityWarning
+from pymc_bridge.launches import Launch, fit_launch, without_useless_metric
 
 METRICS = ("auto", "diag", "dense", None)
-ORDINARY_TUNE = 1000
-# The default `tune` for a misfit up to each bound. Past the last, the fit is of no use.
-_TUNE_BY_MISFIT = ((0.1, 100), (0.5, 150), (3.0, 250), (100.0, 500))
 
 
 class WarmStart:
@@ -44,30 +38,27 @@ class WarmStart:
 
     def __init__(
         self,
-        space: Space,
-        density: LogDensity,
-        modes: Sequence[Gaussian],
-        metric: Metric | None,
+        launch: Launch,
         chains: int,
         jitter: float,
         seed: int,
         notes: Sequence[str],
         earlier_gradients: int,
     ) -> None:
-        self._space, self._density, self._modes, self._metric = space, density, modes, metric
-        self._jitter, self._seed = jitter, seed
-        self.metric = metric.name if metric else None
-        self.tune = _default_tune(metric, ordinary=not _is_plain(space, modes))
+        self.launch, self._jitter, self._seed = launch, jitter, seed
+        self.metric = launch.metric.name if launch.metric else None
+        self.tune = launch.tune
         self.notes = tuple(notes)
         self.initvals = self._initvals(chains)
-        self.n_gradients = earlier_gradients + density.calls
+        self.n_gradients = earlier_gradients + launch.density.calls
 
     def potential(self) -> Any:
         """Return a fresh PyMC `QuadPotential` that goes on adapting, or None if there is no metric.
 
         For a curved metric it is the linear part. Only `sample_kwargs` hands over the curve.
         """
-        return self._metric and steps.potential_for(self._space, self._metric, np.inf)
+        metric = self.launch.metric
+        return metric and steps.potential_for(self.launch.space, metric, np.inf)
 
     def sample_kwargs(self, **overrides: Any) -> dict[str, Any]:
         """Return all that `pm.sample` needs, the model included.
@@ -75,12 +66,13 @@ class WarmStart:
         Overrides are `pm.sample`'s own arguments. Those of NUTS, such as `target_accept`, are put
         on the step, where PyMC reads them.
         """
+        space = self.launch.space
         if overrides.get("nuts_sampler") not in (None, "pymc"):
             raise BridgeError(
                 f"`pm.sample` cannot hand a warm start to {overrides['nuts_sampler']}. Call "
                 "`pmb.sample` with the same arguments."
             )
-        if overrides.get("model") not in (None, self._space.model):
+        if overrides.get("model") not in (None, space.model):
             raise BridgeError(
                 "This warm start is for another model. Call `warm_start` for this one."
             )
@@ -90,31 +82,22 @@ class WarmStart:
         chains, tune = given.get("chains", len(self.initvals)), given.get("tune", self.tune)
         arguments.require_count("chains", chains)
         initvals = self.initvals if chains == len(self.initvals) else self._initvals(chains)
-        fixed = steps.take_no_initvals(self._space)
+        fixed = steps.take_no_initvals(space)
         initvals = [{k: v for k, v in values.items() if k not in fixed} for values in initvals]
-        kwargs = {"model": self._space.model, "chains": chains, "tune": tune, "initvals": initvals}
-        if self._density.has_gradient:
+        kwargs = {"model": space.model, "chains": chains, "tune": tune, "initvals": initvals}
+        if self.launch.density.has_gradient:
             options["compile_kwargs"] = steps.compile_options(given)
-            kwargs["step"] = steps.nuts_step(self._space, self._metric, tune, options)
+            kwargs["step"] = steps.nuts_step(space, self.launch.metric, tune, options)
             if "step" in given:
-                given["step"] = [kwargs["step"], *steps.discrete_steps(self._space, given["step"])]
+                given["step"] = [kwargs["step"], *steps.discrete_steps(space, given["step"])]
         return kwargs | given
 
-    def _points(self, chains: int) -> Array:
-        space, rng = self._space, np.random.default_rng(self._seed)
-        if not self._modes:
-            offsets = self._jitter * rng.uniform(-1, 1, (chains, space.size))
-            return np.array(
-                [usable_start(self._density, [space.start + o, space.start]) for o in offsets]
-            )
-
-        def as_received(points: Array) -> Array:
-            return space.unconstrain(space.constrain(points))
-
-        return dispersed_starts(self._density, self._modes, chains, self._jitter, rng, as_received)
+    def points(self, chains: int) -> Array:
+        """Return the starts as rows of the sampler's unconstrained space."""
+        return self.launch.points(chains, self._jitter, self._seed)
 
     def _initvals(self, chains: int) -> list[dict[str, Array]]:
-        values = self._space.constrain(self._points(chains))
+        values = self.launch.space.constrain(self.points(chains))
         return [{name: np.array(rows[c]) for name, rows in values.items()} for c in range(chains)]
 
     def __repr__(self) -> str:
@@ -188,55 +171,25 @@ def warm_start(
     outside = None
     if not isinstance(source, str | Approximation):
         outside = approximations.source_of(source, space, model)
-    method = source if isinstance(source, str) else "auto"
-    hierarchy = approximations.hierarchy_for(space, method, None)
 
-    density, notes = space.density(), list(outside.notes if outside else ())
-    modes, conditional, chosen, doubt = given, None, None, None
+    density = space.density()
     with progress(density, "Warm start", progressbar):
-        if given and not density.usable(np.array([mode.mode for mode in given])).all():
+        if not given:
+            method = source if isinstance(source, str) else "auto"
+            launch = fit_launch(space, density, method, outside, metric)
+        elif density.usable(np.array([mode.mode for mode in given])).all():
+            launch = Launch(space, density, given).with_metric(metric)
+            launch = without_useless_metric(launch, metric)
+        else:
             raise BridgeError("The model's density is not finite at the approximation's mode.")
-        try:
-            if not given:
-                found, _ = approximations.fit(
-                    space, density, hierarchy, method, outside, read_fixed({}, space)
-                )
-                modes, conditional = found.modes, found.conditional
-        except FitError as error:
-            if method != "auto":
-                raise
-            doubt = f"{error} Sampling falls back to ordinary tuning."
-        if modes and metric and density.has_gradient:
-            curvable = _is_plain(space, modes)
-            chosen = choose_metric(density, modes[0], conditional if curvable else None, metric)
-            if metric == "auto" and not chosen.misfit <= _TUNE_BY_MISFIT[-1][0]:
-                chosen = None
-                doubt = (
-                    "The posterior is far from Gaussian. Sampling falls back to ordinary tuning."
-                )
-    if len(modes) > 1:
-        doubt = (
-            f"The posterior has at least {len(modes)} modes of comparable mass. The chains are "
-            "spread over them, and R-hat will show it if they do not mix."
-        )
+    notes = list(outside.notes if outside else ())
+    if launch.matched:
+        notes.append("No Gaussian at a mode fits this posterior, so one was matched to gradients.")
     if unplaced := steps.take_no_initvals(space):
         notes.append(
             f"PyMC's sampler takes no starting values for the pm.dims variables {unplaced}."
         )
-    if doubt:
-        notes.append(doubt)
-        warnings.warn(doubt, ReliabilityWarning, stacklevel=2)
-    earlier = source.n_gradients if given else 0
-    return WarmStart(space, density, modes, chosen, chains, jitter, seed, notes, earlier)
-
-
-def _is_plain(space: Space, modes: Sequence[Gaussian]) -> bool:
-    """Tell whether every chain starts, and stays, where the one approximation holds."""
-    return len(modes) == 1 and not space.discrete and not steps.take_no_initvals(space)
-
-
-def _default_tune(metric: Metric | None, ordinary: bool) -> int:
-    if metric is None:
-        return ORDINARY_TUNE
-    tune = next((tune for bound, tune in _TUNE_BY_MISFIT if metric.misfit <= bound), ORDINARY_TUNE)
-    return max(tune, 500 * ordinary)
+    if launch.doubt:
+        notes.append(launch.doubt)
+        warnings.warn(launch.doubt, ReliabilityWarning, stacklevel=2)
+    return WarmStart(launch, chains, jitter, seed, notes, source.n_gradients if given else 0)

@@ -21,10 +21,10 @@ _MOST_CHAINS = 8
 
 @dataclass(frozen=True)
 class Source:
-    """Places to start from. An earlier posterior gives one for each chain, and its variances."""
+    """Places to start from. An earlier posterior, which is `sampled`, gives one for each mode."""
 
     starts: list[Array]
-    variances: Array | None = None
+    sampled: bool = False
     notes: tuple[str, ...] = ()
 
 
@@ -93,7 +93,7 @@ def _from_draws(idata: Any, space: Space, model: Any) -> Source:
         for index, start in enumerate(starts)
         if all(((start - other) ** 2 > 16 * variances + 1e-12).any() for other in starts[:index])
     ]
-    return Source(distinct, variances, tuple(notes))
+    return Source(distinct, True, tuple(notes))
 
 
 def _centre(chain: Array) -> Array:

@@ -13,7 +13,7 @@ from pymc_bridge.core.hierarchy import Hierarchy
 from pymc_bridge.errors import BridgeError
 
 _FEWEST_LATENT = 3
-_MANY = 30
+_SEVERAL, _MANY = 8, 30
 _LINEAR = {"Add", "Sub", "Neg", "Identity", "Cast", "Second", "Switch", "Mul", "TrueDiv"}
 _PRODUCTS = ("Mul", "TrueDiv", "Dot", "Einsum", "Solve", "Scan", "Convolve", "Kron")
 
@@ -26,8 +26,14 @@ class _Sources:
     linear: frozenset[str] = frozenset()
 
 
-def find_hierarchy(space: Space, latent: Sequence[str] | str | None = None) -> Hierarchy:
-    """Split the variables by role. `latent` names the latent ones, in place of our choice."""
+def find_hierarchy(
+    space: Space, latent: Sequence[str] | str | None = None, hasty: bool = False
+) -> Hierarchy:
+    """Split the variables by role. `latent` names the latent ones, in place of our choice.
+
+    With `hasty`, short vectors of random scales, such as item discriminations, are latent too.
+    That biases the mode, but makes the fit many times cheaper, which is what a sampler needs.
+    """
     parents, multipliers = _relations(space)
     size = {name: len(block.coordinates) for name, block in space.blocks.items()}
     bounded = {rv.name for rv in space.variables if _is_bounded(space, rv)}
@@ -51,7 +57,7 @@ def find_hierarchy(space: Space, latent: Sequence[str] | str | None = None) -> H
             name
             for name in size
             if (parents[name].every or scalers[name] or size[name] >= _MANY)
-            and (size[name] >= _MANY or name not in is_scale)
+            and (size[name] >= (_SEVERAL if hasty else _MANY) or name not in is_scale)
             and (size[name] >= _FEWEST_LATENT or name not in bounded)
         }
         if sum(size[name] for name in chosen) < _FEWEST_LATENT or len(chosen) == len(size):
@@ -61,7 +67,8 @@ def find_hierarchy(space: Space, latent: Sequence[str] | str | None = None) -> H
         {n for n in role if size[n]} for role in (chosen, effects, set(size) - chosen - effects)
     ]
     return Hierarchy(
-        *(tuple(b.coordinates for n, b in space.blocks.items() if n in role) for role in roles)
+        *(tuple(b.coordinates for n, b in space.blocks.items() if n in role) for role in roles),
+        bilinear=any((scalers[name] | multipliers[name]) & chosen for name in chosen),
     )
 
 

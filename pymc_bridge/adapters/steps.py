@@ -16,8 +16,6 @@ from pymc_bridge.core.metric import Metric
 from pymc_bridge.core.roots import DiagonalRoot, Root
 from pymc_bridge.errors import BridgeError
 
-# A curve is least exact in the tails, where the usual 0.8 gives a few divergences.
-CURVED_TARGET_ACCEPT = 0.88
 NUTS_OPTIONS = frozenset(
     {
         "target_accept",
@@ -123,9 +121,9 @@ def nuts_step(space: Space, metric: Metric | None, tune: int, options: dict[str,
     if metric is None:
         return pm.NUTS(**options)
     options.setdefault("step_scale", 1 / np.sqrt(1 + min(metric.misfit, 100)))
+    options.setdefault("target_accept", metric.target_accept)
     if metric.curve is None:
         return pm.NUTS(potential=potential_for(space, metric, tune), **options)
-    options.setdefault("target_accept", CURVED_TARGET_ACCEPT)
     identity = DiagonalRoot(np.ones(space.size))
     potential = WarmPotential(identity, space.size, False, tune, space.function.dtype)
     return CurvedNUTS(metric=metric, potential=potential, **options)

@@ -1,5 +1,6 @@
 """The Gaussian at the mode: plain Laplace, or nested for empirical Bayes."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -73,8 +74,16 @@ class Gaussian:
         return total
 
 
-def fit_gaussian(conditional: Conditional, start: Array, held: Array = NOTHING) -> Gaussian:
-    """Maximise the Laplace marginal, with the coordinates in `held` kept where they start."""
+def fit_gaussian(
+    conditional: Conditional,
+    start: Array,
+    held: Array = NOTHING,
+    watch: Callable[[Array], None] = lambda _: None,
+) -> Gaussian:
+    """Maximise the Laplace marginal, with the coordinates in `held` kept where they start.
+
+    `watch` sees the best point after each evaluation, and may raise to end the fit.
+    """
     hyper = conditional.hyper
     is_free = ~np.isin(hyper, held)
     free = hyper[is_free]
@@ -85,7 +94,13 @@ def fit_gaussian(conditional: Conditional, start: Array, held: Array = NOTHING) 
         )
     conditional.density.require((conditional.n_colours + 1) * (2 + 10 * len(free) + len(free) ** 2))
     marginal = _Marginal(conditional, start, free)
-    peak = maximise(marginal, start[free], _guess_scales(start[free]), conditional.density.epsilon)
+
+    def objective(values: Array) -> Array:
+        heights = marginal(values)
+        watch(marginal.best_point)
+        return heights
+
+    peak = maximise(objective, start[free], _guess_scales(start[free]), conditional.density.epsilon)
     modes = marginal.solve(peak.point[None])
     if not (peak.definite and modes.factor.definite[0]):
         raise FitError(_NOT_DEFINITE)
@@ -123,22 +138,22 @@ class _Marginal:
     ) -> None:
         self._conditional, self._varied, self._follow = conditional, varied, follow
         self._best = -np.inf
-        self._point = _approach(conditional, start)
-        self._scales = _guess_scales(self._point[conditional.latent])
+        self.best_point = _approach(conditional, start)
+        self._scales = _guess_scales(self.best_point[conditional.latent])
 
     def __call__(self, values: Array) -> Array:
-        width = len(self._point) + 2 * self._conditional.factor_size
+        width = len(self.best_point) + 2 * self._conditional.factor_size
         parts = chunks(len(values), width)
         return np.concatenate([self.solve(values[part]).log_marginal for part in parts])
 
     def solve(self, values: Array) -> Modes:
-        starts = np.tile(self._point, (len(values), 1))
+        starts = np.tile(self.best_point, (len(values), 1))
         starts[:, self._varied] = values
         modes = self._conditional.solve(starts, self._scales)
         best = modes.log_marginal.argmax()
         if modes.log_marginal[best] > self._best and (self._follow or self._best == -np.inf):
             self._best = modes.log_marginal[best]
-            self._point, self._scales = modes.points[best], modes.factor.scales[best]
+            self.best_point, self._scales = modes.points[best], modes.factor.scales[best]
         return modes
 
 

@@ -15,12 +15,14 @@ class Hierarchy:
     """The coordinates of each variable, by role.
 
     `effects` are unconstrained variables, such as regression coefficients, that could serve on
-    either side.
+    either side. `bilinear` says that latent values multiply each other, as in a factor model, which
+    biases their joint mode.
     """
 
     latent: tuple[Array, ...]
     effects: tuple[Array, ...]
     hyper: tuple[Array, ...]
+    bilinear: bool = False
 
     @property
     def blocks(self) -> tuple[Array, ...]:

@@ -19,6 +19,10 @@ _POWER_STEPS = 12
 _DIAGONAL_SUFFICES = 1.25
 _NEARLY_EXACT = 0.08
 _STRAIGHT_HYPER = 0.15
+_ROUGH = 1.0
+# A curve or a rough fit is least exact in the tails, where the usual step gives divergences.
+_USUAL_ACCEPT, _CAREFUL_ACCEPT, _STIFF_ACCEPT = 0.8, 0.88, 0.95
+_TAIL = 4.5  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Metric:
     root: Root
     curve: Curve | None = None
     misfit: float = np.nan
+    target_accept: float = _USUAL_ACCEPT
 
     def locate(self, white: Array) -> tuple[Array, float, Callable[[Array], Array]]:
         """Return x, the part of the log Jacobian that varies, and the pull-back of a gradient."""
@@ -58,7 +63,7 @@ def choose_metric(
     else:
         full = Metric("dense", centre, DenseRoot.of(gaussian))
     errors = _errors(density, full, white)
-    full = replace(full, misfit=float(errors.mean()))
+    full = _measured(full, float(errors.mean()))
     if request == "dense":
         return full
     if request == "auto" and conditional and can_curve(conditional):
@@ -68,15 +73,22 @@ def choose_metric(
             curved = replace(full, name="curved", curve=fit_curve(conditional, gaussian))
             left = _errors(density, curved, white)
             if left[:split].sum() < errors[:split].sum() / 1.5 and left.sum() < errors.sum():
-                return replace(curved, misfit=float(left.mean()))
+                stiff = _has_stiff_tails(density, curved, split)
+                accept = _STIFF_ACCEPT if stiff else _CAREFUL_ACCEPT
+                return replace(curved, misfit=float(left.mean()), target_accept=accept)
     scales = np.sqrt(gaussian.variances())
     # An approximate dense matrix can be mended while tuning, which a diagonal one cannot.
     exact = sparse or full.misfit < _NEARLY_EXACT
     elongation = _elongation(full.root, scales)
     if request == "diag" or (exact and elongation < _DIAGONAL_SUFFICES):
         misfit = full.misfit + (1 - 1 / elongation) ** 2
-        return Metric("diag", centre, DiagonalRoot(scales), misfit=misfit)
+        return _measured(Metric("diag", centre, DiagonalRoot(scales)), misfit)
     return full
+
+
+def _measured(metric: Metric, misfit: float) -> Metric:
+    accept = _CAREFUL_ACCEPT if misfit > _ROUGH else _USUAL_ACCEPT
+    return replace(metric, misfit=misfit, target_accept=accept)
 
 
 def linear_form(metric: Metric, gaussian: Gaussian) -> Metric:
@@ -91,15 +103,31 @@ def _errors(density: LogDensity, metric: Metric, white: Array) -> Array:
 
     It leaves out the worst tenth of the points, where the posterior may have no mass.
     """
+    pulled = _white_gradients(density, metric, white)
+    # Outside a wall the gradient says nothing: count that as a poor fit, not a hopeless one.
+    errors = np.where(np.isfinite(pulled), pulled + white, 3 * white).clip(-1e9, 1e9)
+    return errors[np.argsort((errors**2).sum(axis=1))[: -len(errors) // 10]].var(axis=0)
+
+
+def _has_stiff_tails(density: LogDensity, metric: Metric, split: int) -> bool:
+    """Tell whether the usual step, about size^(-1/4), is unstable far along any hyperparameter."""
+    white, direction = np.random.default_rng(0).standard_normal((2, 2 * split, density.size))
+    white[:, :split] = _TAIL * np.r_[np.eye(split), -np.eye(split)]
+    base = _white_gradients(density, metric, white)
+    with np.errstate(all="ignore"):
+        for _ in range(_POWER_STEPS // 2):
+            step = 0.01 * direction / np.linalg.norm(direction, axis=1, keepdims=True)
+            direction = (base - _white_gradients(density, metric, white + step)) / 0.01
+    return not np.linalg.norm(direction, axis=1).max() < 1.5 * density.size**0.5
+
+
+def _white_gradients(density: LogDensity, metric: Metric, white: Array) -> Array:
+    """They are NaN where the density is not finite."""
     with np.errstate(all="ignore"):
         located = [metric.locate(row) for row in white]
         values, gradients = density.values_and_gradients(np.array([x for x, _, _ in located]))
         pulled = np.array([pull(g) for (_, _, pull), g in zip(located, gradients, strict=True)])
-    # Outside a wall the gradient says nothing: count that as a poor fit, not a hopeless one.
-    errors = np.where(np.isfinite(values[:, None] + pulled), pulled + white, 3 * white).clip(
-        -1e9, 1e9
-    )
-    return errors[np.argsort((errors**2).sum(axis=1))[: -len(errors) // 10]].var(axis=0)
+    return np.where(np.isfinite(values)[:, None], pulled, np.nan)
 
 
 def _elongation(root: Root, scales: Array) -> float:

@@ -13,7 +13,7 @@ from pymc_bridge.core.laplace import check_laplace
 from pymc_bridge.errors import FitError
 
 COMPARABLE_LOG_MASS = 5.0
-_SEARCH_CALLS = 1500
+_SEARCH_CALLS, _COSTLY_FIT = 1500, 10_000
 _EXTRA_STARTS = 12
 _TRIES_WITHOUT_SUCCESS = 4
 
@@ -58,38 +58,45 @@ def search_modes(
     conditional = build_conditional(density, first, hierarchy, held)
     modes: list[Gaussian] = []
     failure = FitError("the density is not finite at any start")
-    allowance = cost = 0.0
     # Several times what a smooth posterior takes. At a kink, Newton's method would never stop.
     hyper = len(conditional.hyper) - len(held)
     patience = 2000 + 60 * (conditional.n_colours + 6) * (1 + hyper + hyper**2 / 8)
-    give_up = density.calls + 2 * patience
+    give_up, stop_exploring, cost = density.calls + 0.9 * patience, 0.0, 0.0
+
+    def stop_at_known_mode(point: Array) -> None:
+        if any(same_mode(point, known) for known in modes):
+            raise FitError("this mode is known")
+
     for tried, start in enumerate([*starts, *_scattered(starts[-1], held, rng)]):
         optional = bool(modes) and tried >= required
-        if optional and (not explore or allowance < cost):
+        one_each_side = tried < len(starts) + 2 and cost < _COSTLY_FIT
+        if optional and not (explore and (one_each_side or density.calls + cost < stop_exploring)):
             break
-        if not modes and (tried >= len(starts) + _TRIES_WITHOUT_SUCCESS or density.calls > give_up):
+        spent = tried >= len(starts) + _TRIES_WITHOUT_SUCCESS or density.calls > give_up
+        if not modes and tried >= required and spent:
             break
         calls = density.calls
         try:
-            with density.limited(max(allowance, 3 * cost) if optional else patience):
+            with density.limited(max(_SEARCH_CALLS, 2 * cost) if optional else patience):
                 start = start if optional else usable_start(density, [start], held)
-                gaussian = fit_gaussian(conditional, start, held)
-                if not any(_same_mode(gaussian, known) for known in modes):
-                    check_laplace(density, gaussian, 4, rng)
-                    if not modes:
-                        allowance, cost = (
-                            _SEARCH_CALLS + density.calls - calls,
-                            density.calls - calls,
-                        )
-                    modes.append(gaussian)
+                gaussian = fit_gaussian(conditional, start, held, stop_at_known_mode)
+                stop_at_known_mode(gaussian.mode)
+                check_laplace(density, gaussian, 4, rng)
         except FitError as error:
             failure = failure if tried else error
-        allowance -= density.calls - calls
+            continue
+        if not modes:
+            stop_exploring, cost = density.calls + _SEARCH_CALLS, density.calls - calls
+        modes.append(gaussian)
     if not modes:
         raise failure
     modes.sort(key=lambda mode: -round(mode.log_evidence, 2))
     lowest = modes[0].log_evidence - COMPARABLE_LOG_MASS
     return Found([mode for mode in modes if mode.log_evidence > lowest], conditional)
+
+
+def same_mode(point: Array, known: Gaussian) -> bool:
+    return bool(np.abs(known.whiten((point - known.mode)[None])).max() < 1)
 
 
 def usable_start(density: LogDensity, candidates: Sequence[Array], held: Array = NOTHING) -> Array:
@@ -113,7 +120,3 @@ def _scattered(centre: Array, held: Array, rng: np.random.Generator) -> Iterator
         offset = width * rng.uniform(0.3, 1, len(centre)) * rng.choice([-1, 1], len(centre))
         offset[held] = 0
         yield from (centre + offset, centre - offset)
-
-
-def _same_mode(first: Gaussian, second: Gaussian) -> bool:
-    return bool(np.abs(second.whiten((first.mode - second.mode)[None])).max() < 1)

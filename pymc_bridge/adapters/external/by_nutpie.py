@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 from pymc_bridge.adapters.external.chains import STATISTICS, Chain, Request
 from pymc_bridge.adapters.progress import progress_bar
 from pymc_bridge.adapters.space import Space
-from pymc_bridge.adapters.steps import CURVED_TARGET_ACCEPT, WhitenedDensity
+from pymc_bridge.adapters.steps import WhitenedDensity
 from pymc_bridge.core.density import Array
 from pymc_bridge.core.metric import Metric
 
@@ -126,8 +126,7 @@ def _run_chain(chain: int) -> Chain | None:
         return start + np.random.default_rng(seed).uniform(-0.1, 0.1, size)
 
     nuts = {"maxdepth" if k == "max_treedepth" else k: v for k, v in request.nuts.items()}
-    if density.metric.curve:
-        nuts.setdefault("target_accept", CURVED_TARGET_ACCEPT)
+    nuts.setdefault("target_accept", density.metric.target_accept)
     outputs = [np.dtype(float)], [(size + 1,)], ["located"]
     sampler = nutpie.sample(
         from_pyfunc(
