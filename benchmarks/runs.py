@@ -1,12 +1,16 @@
 """What the benchmarks share: the cases, their true evidence, and posterior draws kept on disk."""
 
-import argparse
 import json
 import logging
 import os
+import signal
+import time
 import warnings
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
 from collapse import integrate, integrate_line
 from hard_cases import HARD
@@ -22,20 +26,39 @@ logging.getLogger("pymc").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
 
-def arguments(description, cases, **numbers):
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("cases", nargs="*", default=list(cases))
-    for name, default in numbers.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    return parser.parse_args()
+class Skipped(Exception):
+    """A measurement cannot be made here. The message says why."""
 
 
-def build(names, cases=CASES):
-    for name in names:
-        try:
-            yield name, cases[name]()
-        except FileNotFoundError as missing:
-            print(f"{name}: skipped, no {missing.filename} (set PMB_DATA)", flush=True)
+def require(module):
+    if find_spec(module) is None:
+        raise Skipped(f"{module} is not installed")
+
+
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
+
+
+@contextmanager
+def capped(seconds=300):
+    def stop(*_):
+        raise Skipped(f"over {seconds} s")
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def geometric(values):
+    return float(np.exp(np.log(values).mean()))
+
+
+def rms(errors):
+    return float(np.sqrt(np.mean(np.square(errors))))
 
 
 def truth(name, case):
@@ -53,46 +76,19 @@ def truth(name, case):
     return known[name]["log_evidence"], max(known[name]["se"], 5e-6)
 
 
-def table(rows):
-    """Print rows of dicts as a Markdown table."""
+def posterior(name, model, seed, **settings):
+    """Return 4 x 1000 nutpie draws."""
+    path = CACHE / "-".join(map(str, [name, *settings.values(), f"{seed}.nc"]))
+    if not path.exists():
+        require("nutpie")
+        import nutpie
 
-    def cell(value):
-        if isinstance(value, float):
-            return (
-                "" if value != value else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2g}"
-            )
-        return str(value)
-
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [
-        columns,
-        ["---"] * len(columns),
-        *([cell(r.get(c, "")) for c in columns] for r in rows),
-    ]
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
-
-
-def posteriors(name, model, seeds, **settings):
-    """Yield 4 x 1000 nutpie draws for each seed."""
-    import nutpie
-
-    CACHE.mkdir(exist_ok=True)
-    compiled = None
-    for seed in range(seeds):
-        path = CACHE / "-".join(map(str, [name, *settings.values(), f"{seed}.nc"]))
-        if not path.exists():
-            compiled = compiled or nutpie.compile_pymc_model(model)
-            idata = nutpie.sample(
-                compiled,
-                chains=4,
-                tune=1000,
-                seed=seed,
-                save_warmup=False,
-                progress_bar=False,
-                **settings,
-            )
-            kept = {group: idata[group].to_dataset() for group in ("posterior", "sample_stats")}
-            kept["sample_stats"] = kept["sample_stats"][["logp", "diverging"]]
-            xr.DataTree.from_dict({k: v.drop_attrs() for k, v in kept.items()}).to_netcdf(path)
-        with xr.open_datatree(path) as stored:
-            yield stored.load()
+        compiled = nutpie.compile_pymc_model(model)
+        idata = nutpie.sample(
+            compiled, chains=4, tune=1000, seed=seed, progress_bar=False, **settings
+        )
+        kept = {group: idata[group].to_dataset() for group in ("posterior", "sample_stats")}
+        kept["sample_stats"] = kept["sample_stats"][["logp", "diverging"]]
+        xr.DataTree.from_dict({k: v.drop_attrs() for k, v in kept.items()}).to_netcdf(path)
+    with xr.open_datatree(path) as stored:
+        return stored.load()

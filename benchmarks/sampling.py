@@ -4,21 +4,22 @@ Every run builds its model afresh, so compilation counts, as it does for a user 
 model before and has PyTensor's cache. The fit and the tuning are charged.
 """
 
-import json
-import sys
-import time
+from functools import lru_cache, partial
 
 import numpy as np
-import nutpie
 import pandas as pd
 import pymc as pm
 from arviz_stats.base import array_stats
-from runs import CASES, HARD, OWN, REFERENCE, arguments, build, table
+from runs import CASES, HELD_OUT, OWN, REFERENCE, Skipped, capped, geometric, require, timed, truth
 
 import pymc_bridge as pmb
 from pymc_bridge.adapters.draws import read_draws
 from pymc_bridge.adapters.space import Space
 
+NAMES = [*REFERENCE, *OWN, *HELD_OUT, "centred_schools"]
+SEEDS, FEW_SEEDS = 10, 3
+# A cold run of these takes a minute or more on one core.
+SLOW = {"diamonds", "radon", "binary_panel", "grouseticks"}
 OPTIONS = {
     "chains": 4,
     "cores": 2,
@@ -28,131 +29,73 @@ OPTIONS = {
 }
 
 
-def cold(model, seed, cap):
-    deadline = time.perf_counter() + cap
-
-    def watch(**_):
-        if time.perf_counter() > deadline:
-            raise TimeoutError
-
-    return pm.sample(
-        model=model, nuts_sampler="pymc", random_seed=seed, callback=watch, **OPTIONS
-    ), 0
+def plain(model, sampler, **options):
+    if sampler == "nutpie":
+        require("nutpie")
+    return pm.sample(model=model, nuts_sampler=sampler, **options), 0
 
 
-def peer(adaptation):
-    def run(model, seed, cap):
-        compiled = nutpie.compile_pymc_model(model)
-        sampler = nutpie.sample(
-            compiled, chains=4, seed=seed, adaptation=adaptation, progress_bar=False, blocking=False
-        )
-        try:
-            return sampler.wait(timeout=cap), 0
-        except TimeoutError:
-            sampler.cancel()
-            raise
-
-    return run
+def warm(model, metric, random_seed, **options):
+    start = pmb.warm_start(model=model, metric=metric, random_seed=random_seed, progressbar=False)
+    return pm.sample(**start.sample_kwargs(random_seed=random_seed, **options)), start.n_gradients
 
 
-def warm(metric):
-    def run(model, seed, cap):
-        start = pmb.warm_start(model=model, metric=metric, random_seed=seed, progressbar=False)
-        return pm.sample(**start.sample_kwargs(random_seed=seed, **OPTIONS)), start.n_gradients
-
-    return run
-
-
-def one_line(model, seed, cap):
-    idata = pmb.sample(model=model, random_seed=seed, **OPTIONS)
+def one_line(model, **options):
+    idata = pmb.sample(model=model, **options)
     return idata, idata.posterior.attrs["warm_start_gradients"]
 
 
 SAMPLERS = {
-    "warm": warm("auto"),
+    "warm": partial(warm, metric="auto"),
     "pmb.sample": one_line,
-    "warm diag": warm("diag"),
-    "cold": cold,
-    "nutpie": peer("diag"),
-    "low_rank": peer("low_rank"),
+    "warm diag": partial(warm, metric="diag"),
+    "cold": partial(plain, sampler="pymc"),
+    "nutpie": partial(plain, sampler="nutpie"),
+    "low_rank": partial(plain, sampler="nutpie", nuts={"adaptation": "low_rank"}),
 }
+TIMED = ["warm", "pmb.sample", "cold", "nutpie"]
 
 
-def measure(name, seeds, cap):
-    space, slow = Space(CASES[name]().model), set()
-    space.density()  # fill the compile cache
-    for seed in range(seeds):
-        for sampler, run in SAMPLERS.items():
-            if sampler in slow or (sampler == "warm diag" and "cold" in slow):
-                continue
-            model, start = CASES[name]().model, time.perf_counter()
-            try:
-                idata, fit = run(model, seed, cap)
-            except TimeoutError:
-                slow.add(sampler)
-                continue
-            seconds = time.perf_counter() - start
-            points = np.moveaxis(read_draws(idata, space).points, 2, 0)
-            steps = idata.sample_stats["n_steps"].sum() + idata.warmup_sample_stats["n_steps"].sum()
-            bulk = float(np.nanmin(array_stats.ess(points, method="bulk")))
-            tail = float(np.nanmin(array_stats.ess(points, method="tail", prob=(0.05, 0.95))))
-            row = {
-                "case": name,
-                "sampler": sampler,
-                "gradients": (fit + float(steps)) / bulk,
-                "tail": (fit + float(steps)) / tail,
-                "speed": bulk / seconds,
-                "divergences": int(idata.sample_stats["diverging"].sum()),
-            }
-            print(json.dumps(row), file=sys.stderr, flush=True)
-            yield row
+def jobs(names, done):
+    for name in names:
+        for seed in range(FEW_SEEDS if name in SLOW else SEEDS):
+            for sampler in SAMPLERS:
+                earlier = [r for r in done if (r["case"], r["sampler"]) == (name, sampler)]
+                # Only gradients are counted for the other two, and a few seeds settle those.
+                enough = sampler not in TIMED and seed >= FEW_SEEDS
+                if not (enough or any("skipped" in row for row in earlier)):
+                    key = {"case": name, "sampler": sampler, "seed": seed}
+                    yield key, partial(measure, name, sampler, seed)
 
 
-def geometric(values):
-    return float(np.exp(np.log(values).mean()))
+@lru_cache(maxsize=len(SAMPLERS))
+def fill_compile_cache(name, sampler):
+    model = CASES[name]().model
+    idata, _ = SAMPLERS[sampler](model, **OPTIONS, draws=5, tune=50, random_seed=0)
 
 
-def report(runs):
-    def by_case(column, average=geometric):
-        means = runs.pivot_table(column, "case", "sampler", average, sort=False)
-        return means.reindex(columns=list(SAMPLERS))
-
-    cost, tail, speed = by_case("gradients"), by_case("tail"), by_case("speed")
-    for title, frame in {
-        "Gradients for each effective draw": cost.assign(**{"warm, tail ESS": tail["warm"]}),
-        "Effective draws a second": speed,
-        "Divergences in a run": by_case("divergences", "mean").astype(float),
-    }.items():
-        print(title, end="\n\n")
-        table(frame.reset_index().to_dict("records"))
-    gains = {
-        "Gradients: cold PyMC over warm": cost["cold"] / cost["warm"],
-        "The same by tail ESS": tail["cold"] / tail["warm"],
-        "Gradients: nutpie's default over warm": cost["nutpie"] / cost["warm"],
-        "Gradients: nutpie's better setting over warm": cost[["nutpie", "low_rank"]].min(axis=1)
-        / cost["warm"],
-        "Gradients: cold PyMC over warm diag": cost["cold"] / cost["warm diag"],
-        "Speed: warm over cold PyMC": speed["warm"] / speed["cold"],
-        "Speed: pmb.sample over nutpie's default": speed["pmb.sample"] / speed["nutpie"],
+def measure(name, sampler, seed):
+    if sampler in TIMED:
+        fill_compile_cache(name, sampler)
+    case = CASES[name]()
+    with capped():
+        (idata, fit), seconds = timed(SAMPLERS[sampler], case.model, random_seed=seed, **OPTIONS)
+    steps = idata.sample_stats["n_steps"].sum() + idata.warmup_sample_stats["n_steps"].sum()
+    row = {
+        "seconds": seconds,
+        "gradients": fit + float(steps),
+        "divergences": int(idata.sample_stats["diverging"].sum()),
     }
-    table(
-        [
-            {
-                "gain": title,
-                "geometric mean": geometric(gain),
-                "least": gain.min(),
-                "on": gain.idxmin(),
-            }
-            for title, gain in gains.items()
-            if gain.notna().any()
-        ]
-    )
-
-
-if __name__ == "__main__":
-    names = [*REFERENCE, *OWN, next(iter(HARD))]
-    options = arguments(__doc__, names, seeds=10, cap=300)
-    available = [name for name, _ in build(options.cases)]
-    report(
-        pd.DataFrame([r for name in available for r in measure(name, options.seeds, options.cap)])
-    )
+    if sampler in ("pmb.sample", "nutpie") and seed < FEW_SEEDS and case.collapsed:
+        result, row["evidence seconds"] = timed(
+            pmb.marginal_likelihood, idata, case.model, random_seed=seed, progressbar=False
+        )
+        row |= {"error": result.log_ml - truth(name, case)[0], "reliable": result.reliable}
+    points = np.moveaxis(read_draws(idata, Space(case.model)).points, 2, 0)
+    pooled = points.reshape(len(points), -1)
+    return row | {
+        "bulk": float(np.nanmin(array_stats.ess(points, method="bulk"))),
+        "tail": float(np.nanmin(array_stats.ess(points, method="tail", prob=(0.05, 0.95)))),
+        "summary": [pooled.mean(1).tolist(), *np.quantile(pooled, [0.05, 0.95], 1).tolist()],
+        "sd": pooled.std(1).tolist(),
+    }

@@ -1,9 +1,13 @@
+import multiprocessing
+from contextlib import nullcontext
+
 import numpy as np
 import pymc as pm
 import pytest
 from support import QUIET, Panel, assert_right, evidence, groups, sample
 
 import pymc_bridge as pmb
+from pymc_bridge.adapters.external import by_nutpie
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +25,8 @@ def sampler(request):
 
 
 def warm(model, draws=500, **options):
-    return pmb.sample(draws, model=model, chains=4, cores=1, random_seed=1, **QUIET, **options)
+    options = {"chains": 4, "cores": 1, "random_seed": 1} | QUIET | options
+    return pmb.sample(draws, model=model, **options)
 
 
 def test_the_trace_is_pymcs_own(panel, sampler):
@@ -59,3 +64,32 @@ def test_a_failed_fit_is_plain_sampling():
     with pytest.warns(pmb.ReliabilityWarning, match="ordinary tuning"):
         idata = warm(model, 50, tune=50, nuts_sampler="pymc")
     assert idata.posterior.attrs["warm_start_metric"] == "none"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_nutpie_draws_the_same_in_worker_processes(panel, method, monkeypatch):
+    pytest.importorskip("nutpie")
+    context, alone = multiprocessing.get_context(method), warm(panel.model, 50)
+    monkeypatch.setattr(by_nutpie, "_initialize_multiprocessing_context", lambda _: context)
+    monkeypatch.setattr(by_nutpie, "_seconds", lambda job: np.inf)
+    shared = warm(panel.model, 50, cores=2)
+    assert shared.posterior.attrs["warm_start_sampler"] == "nutpie"
+    np.testing.assert_array_equal(shared.posterior["z"], alone.posterior["z"])
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_ctrl_c_keeps_nutpies_draws_so_far(panel, cores, monkeypatch):
+    pytest.importorskip("nutpie")
+
+    def interrupt(completed):
+        if completed > 2000:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(by_nutpie, "progress_bar", lambda *_: nullcontext(interrupt))
+    idata = warm(panel.model, 1_000_000, cores=cores)
+    assert 500 < idata.posterior.sizes["draw"] < 1_000_000
+    assert not multiprocessing.active_children()
+
+
+def test_options_that_only_pymc_has_choose_its_sampler(panel):
+    assert warm(panel.model, 20, step_scale=0.5).posterior.attrs["warm_start_sampler"] == "pymc"

@@ -195,14 +195,38 @@ def test_discrete_variables_are_left_to_pymc():
     assert float(idata.posterior["on"].mean()) == pytest.approx(1 / (1 + np.exp(-0.25)), abs=0.04)
 
 
-def test_a_kinked_posterior_is_given_up_on_quickly():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(100, 10))
+def test_a_kinked_posterior_is_matched():
+    y = np.linspace(-0.1, 0.1, 6)
     with pm.Model():
-        slopes = pm.Laplace("b", 0, 0.1, shape=10)
-        pm.Normal("y", x @ slopes, pm.HalfNormal("sd"), observed=rng.normal(2 * x[:, 0]))
-        with pytest.warns(pmb.ReliabilityWarning, match="ordinary tuning"):
-            assert pmb.warm_start().n_gradients < 25_000
+        pm.Normal("y", pm.Laplace("b", 0, 0.2, shape=6), 0.15, observed=y)
+        start = pmb.warm_start(random_seed=1)
+    assert "matched" in start.notes[0]
+    assert start.n_gradients < 15_000
+    grid = np.linspace(-2, 2, 4001)
+    weights = stats.laplace.pdf(grid, scale=0.2) * stats.norm.pdf(y[:, None], grid, 0.15)
+    weights /= weights.sum(axis=1, keepdims=True)
+    exact = weights @ grid**2 - (weights @ grid) ** 2
+    np.testing.assert_allclose(np.log(variances(start.potential(), 6) / exact), 0, atol=0.4)
+
+
+def test_chains_start_in_both_modes_of_a_hierarchical_model():
+    y = np.random.default_rng(0).normal(4, 1.2, 40)
+    with pm.Model():
+        effect = pm.Normal("effect", pm.Normal("root", 0.1, 2) ** 2, pm.HalfNormal("sd"), shape=40)
+        pm.Normal("y", effect, 0.5, observed=y)
+        with pytest.warns(pmb.ReliabilityWarning, match="2 modes"):
+            start = pmb.warm_start(random_seed=1)
+    assert sorted(round(float(values["root"])) for values in start.initvals) == [-2, -2, 2, 2]
+
+
+def test_latent_values_that_multiply_get_no_curve_and_a_longer_tune():
+    rng = np.random.default_rng(0)
+    answers = rng.logistic(size=(60, 8)) < rng.normal(size=(60, 1))
+    with pm.Model():
+        slope = pm.LogNormal("slope", 0, pm.LogNormal("spread", -2, 0.2), shape=8)
+        pm.Bernoulli("y", logit_p=slope * pm.Normal("ability", shape=(60, 1)), observed=answers)
+        start = pmb.warm_start(random_seed=1)
+    assert (start.metric, start.tune) == ("dense", 500)
 
 
 def test_named_dims_and_empty_variables():

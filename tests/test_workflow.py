@@ -1,8 +1,5 @@
-"""Inclusion, sensitivity, SMC, averaged predictions, plots and executors."""
+"""Inclusion, sensitivity, SMC, averaged predictions and plots."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import matplotlib
@@ -146,19 +143,3 @@ def test_the_other_plots_show_their_numbers(result, sensitivity):
     assert axes[1].lines[0].get_ydata()[-1] == pytest.approx(0, abs=1e-8)
     ax = pmb.plot_sensitivity(sensitivity)
     assert ax.lines[1].get_xdata().tolist() == [0.05]
-
-
-def spawned(**options):
-    return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), **options)
-
-
-@pytest.mark.parametrize("pool", [lambda: ThreadPoolExecutor(2), spawned])
-def test_an_executor_gives_the_same_result(regression, trace, result, pool):
-    with pool() as executor:
-        assert evidence(regression.model, trace, executor=executor).log_ml == result.log_ml
-
-
-def test_a_worker_that_dies_gives_no_estimate(regression, trace):
-    dying = spawned(initializer=os._exit, initargs=(1,))
-    with dying, pytest.raises(pmb.BridgeError, match="worker failed"):
-        evidence(regression.model, trace, executor=dying)

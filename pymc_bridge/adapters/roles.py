@@ -9,6 +9,7 @@ from pytensor.graph.traversal import toposort
 
 from pymc_bridge.adapters.graphs import kind
 from pymc_bridge.adapters.space import Space
+from pymc_bridge.core.density import Array
 from pymc_bridge.core.hierarchy import Hierarchy
 from pymc_bridge.errors import BridgeError
 
@@ -63,11 +64,14 @@ def find_hierarchy(
         if sum(size[name] for name in chosen) < _FEWEST_LATENT or len(chosen) == len(size):
             chosen = set()
         effects = set(size) - chosen - bounded - is_scale
-    roles = [
-        {n for n in role if size[n]} for role in (chosen, effects, set(size) - chosen - effects)
-    ]
+
+    def coordinates(names: set[str]) -> tuple[Array, ...]:
+        return tuple(b.coordinates for n, b in space.blocks.items() if n in names and size[n])
+
     return Hierarchy(
-        *(tuple(b.coordinates for n, b in space.blocks.items() if n in role) for role in roles),
+        latent=coordinates(chosen),
+        effects=coordinates(effects),
+        hyper=coordinates(set(size) - chosen - effects),
         bilinear=any((scalers[name] | multipliers[name]) & chosen for name in chosen),
     )
 

@@ -127,8 +127,8 @@ class Space:
         def batch(points: Array, gradient: bool) -> tuple[Array, Array]:
             return evaluate_rows(compiled, points.astype(dtype, copy=False), gradient)
 
-        spread = batch if executor is None else through_executor(executor, compiled, batch)
-        return LogDensity(spread, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
+        local = LogDensity(batch, self.size, len(compiled.outputs) == 2, float(np.finfo(dtype).eps))
+        return local if executor is None else through_executor(executor, compiled, local)
 
     def ravel(self, point: Mapping[str, Array]) -> Array:
         """Flatten one of PyMC's points, which are keyed by value variable."""

@@ -1,5 +1,6 @@
 """A log density over flat unconstrained vectors, evaluated in batches and counted."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,12 +38,17 @@ def evaluate_rows(function: PointFunction, points: Array, gradient: bool) -> tup
 
 @dataclass
 class LogDensity:
-    """An unnormalised log density. `epsilon` is the precision of its arithmetic."""
+    """An unnormalised log density. `epsilon` is the precision of its arithmetic.
+
+    `clock` tells the seconds as if one process did all the evaluations, so that decisions on effort
+    do not depend on how many workers share them.
+    """
 
     batch: BatchFunction
     size: int
     has_gradient: bool = True
     epsilon: float = float(np.finfo(float).eps)
+    clock: Callable[[], float] = time.perf_counter
     calls: int = 0
     _limit: float = np.inf
 
@@ -65,7 +71,7 @@ class LogDensity:
             values, gradients = self._evaluate(points, gradient)
             return np.where(region(points), values, -np.inf), gradients
 
-        return LogDensity(batch, self.size, self.has_gradient, self.epsilon)
+        return LogDensity(batch, self.size, self.has_gradient, self.epsilon, self.clock)
 
     @contextmanager
     def limited(self, calls: float) -> Iterator[None]:

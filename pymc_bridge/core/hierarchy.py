@@ -31,7 +31,8 @@ class Hierarchy:
     def without(self, held: Array) -> "Hierarchy":
         """Drop the variables that own these coordinates."""
         roles = (self.latent, self.effects, self.hyper)
-        return Hierarchy(*(tuple(b for b in role if b[0] not in held) for role in roles))
+        latent, effects, hyper = (tuple(b for b in role if b[0] not in held) for role in roles)
+        return Hierarchy(latent, effects, hyper, self.bilinear)
 
 
 def integrated_blocks(density: LogDensity, point: Array, hierarchy: Hierarchy) -> list[Array]:

@@ -1,6 +1,5 @@
 """Choose a proposal by its measured overlap, and spend effort on it until the error is small."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,7 +29,7 @@ from pymc_bridge.errors import FitError
 
 BUDGET_SECONDS = 120.0
 MAX_PAIRS = 2**18
-_FIRST_ROUND_SECONDS = 20.0
+_COSTLY_ROUND_SECONDS = 20.0
 _PILOT_PAIRS = 256
 _FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
 _NEWTON_FIT_DRAWS = 1000
@@ -60,6 +59,16 @@ class _Trial:
     def expected_mcse(self) -> float:
         return float(np.sqrt(self.mismatch / self.pairs))
 
+    def first_round(self, target_mcse: float) -> int:
+        """Where the usual round is costly, take what the target needs: a count, not a time."""
+        if self.pairs * self.seconds_per_pair < _COSTLY_ROUND_SECONDS:
+            return self.pairs
+        needed = np.clip(8 * self.mismatch / target_mcse**2, _FEWEST_PAIRS, self.pairs)
+        pairs = 2 ** int(np.ceil(np.log2(needed)))
+        while pairs > _FEWEST_PAIRS and pairs * self.seconds_per_pair > BUDGET_SECONDS / 2:
+            pairs //= 2
+        return int(pairs)
+
 
 def run_bridge(
     density: LogDensity,
@@ -74,7 +83,7 @@ def run_bridge(
 
     Without `refine`, stop after the first round whatever its error.
     """
-    deadline = time.perf_counter() + BUDGET_SECONDS
+    deadline = density.clock() + BUDGET_SECONDS
     target = density if region is None else density.within(region)
     candidates = _Candidates(density, folds, hierarchy)
     shortfall = candidates.shortfall(target)
@@ -90,9 +99,7 @@ def run_bridge(
         candidates.cheap_ones_suffice = within_reach or best.expected_mcse < target_mcse / 4
     assert best is not None
 
-    proposal, pairs = best.proposal.with_heavy_tails(best.mismatch), best.pairs
-    while pairs > _FEWEST_PAIRS and pairs * best.seconds_per_pair > _FIRST_ROUND_SECONDS:
-        pairs //= 2
+    proposal, pairs = best.proposal.with_heavy_tails(best.mismatch), best.first_round(target_mcse)
     while True:
         ratios = measure_ratios(target, proposal, folds.thinned(max(400, pairs // 2)), pairs, rng)
         bridge = estimate_bridge(ratios)
@@ -100,7 +107,7 @@ def run_bridge(
             break
         # Aim past the target, so that stopping does not favour runs with a luckily small error.
         wanted = pairs * 2 ** int(np.ceil(np.log2(2 * (bridge.mcse / target_mcse) ** 2)))
-        affordable = min(MAX_PAIRS, (deadline - time.perf_counter()) / best.seconds_per_pair)
+        affordable = min(MAX_PAIRS, (deadline - density.clock()) / best.seconds_per_pair)
         if affordable < 2 * pairs or wanted > 64 * MAX_PAIRS:
             break
         pairs = min(wanted, 2 ** int(np.log2(affordable)))
@@ -114,9 +121,9 @@ def _pilot(
     folds: Folds,
     rng: np.random.Generator,
 ) -> _Trial:
-    calls, start = density.calls, time.perf_counter()
+    calls, start = density.calls, density.clock()
     ratios = measure_ratios(target, proposal, folds.thinned(_PILOT_PAIRS), _PILOT_PAIRS, rng)
-    seconds, calls = (time.perf_counter() - start) / _PILOT_PAIRS, density.calls - calls
+    seconds, calls = (density.clock() - start) / _PILOT_PAIRS, density.calls - calls
     pairs = min(2**17 * _PILOT_PAIRS / calls, 1.6e7 / density.size)
     pairs = 2 ** int(np.log2(np.clip(pairs, _FEWEST_PAIRS, _USUAL_PAIRS)))
     return _Trial(proposal, estimate_bridge(ratios).mismatch, pairs, seconds)
@@ -181,6 +188,6 @@ class _Candidates:
             return None, np.inf
         steps = fit_moments(points[:, conditional.hyper], dense=True)
         assert steps.lower is not None
-        start = time.perf_counter()
+        start = self._density.clock()
         guide = LinearisedMap(conditional, anchor, steps.scales[:, None] * steps.lower)
-        return guide, (time.perf_counter() - start) / max(1, 2 * len(conditional.hyper))
+        return guide, (self._density.clock() - start) / max(1, 2 * len(conditional.hyper))

@@ -1,7 +1,7 @@
 """Square roots R of a covariance, for one vector at a time: what a sampler needs of a metric."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numba
 import numpy as np
@@ -11,7 +11,7 @@ from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.density import Array
 
 # For loops that run at every leapfrog step. They compile once for each installation.
-compiled = numba.njit(cache=True, error_model="numpy")
+compiled: Any = numba.njit(cache=True, error_model="numpy")
 
 
 class Root(Protocol):

@@ -120,3 +120,15 @@ def test_draws_of_another_density_are_out_of_balance(shift, scale, gradient):
 def test_a_wall_is_not_mistaken_for_imbalance():
     density, points = half_normal()
     assert largest_imbalance(density, folds_of(density, points)).z_score < 4
+
+
+def test_a_costly_density_gets_less_effort_and_a_seed_still_fixes_it():
+    def at_cost(seconds):
+        density, points, *_ = random_gaussian(3)
+        density.clock = lambda: seconds * density.calls
+        return run(density, points).bridge, density.calls
+
+    (cheap, many), (costly, few), (costlier, as_few) = map(at_cost, (1e-5, 0.002, 0.02))
+    assert few == as_few < many / 4
+    assert costly.log_evidence == costlier.log_evidence
+    assert max(abs(cheap.log_evidence), abs(costly.log_evidence), costly.mcse) < 0.005

@@ -2,9 +2,13 @@ import copy
 
 import numpy as np
 import pytest
-from targets import flat, funnel, gaussian, random_gaussian
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from targets import density_of, flat, funnel, gaussian, random_gaussian
 
 from pymc_bridge.core.adaptation import Adaptation
+from pymc_bridge.core.curve import Curve, Shears, Skew, features
+from pymc_bridge.core.matching import match_gaussian
 from pymc_bridge.core.metric import choose_metric
 from pymc_bridge.core.modes import search_modes
 from pymc_bridge.core.roots import DenseRoot, DiagonalRoot, SparseRoot
@@ -73,3 +77,41 @@ def test_a_diagonal_metric_moves_by_degrees_and_is_not_clamped():
         history.append(adaptation.root.scales[0] / 1e-9)
     assert 1.5 < history[60] < 6
     assert history[-1] == pytest.approx(10, rel=0.15)
+
+
+@settings(deadline=None)  # the first example compiles
+@given(st.integers(1, 4), st.integers(1, 5), st.integers(0, 3), st.integers(0, 1000))
+def test_any_curve_has_the_jacobian_that_it_reports(split, size, rank, seed):
+    rng, knots = np.random.default_rng(seed), np.array([-1.0, 1.0])
+    rows, columns = map(np.ascontiguousarray, np.triu_indices(size, 1))
+    count = len(features(np.zeros(split), knots)[0])
+    curve = Curve(
+        Skew(rng.uniform(1, 2, split), rng.uniform(-0.5, 0.5, split)),
+        knots,
+        rng.normal(0, 0.05, (count, 2 * size + rank)),
+        Shears(rows, columns, rng.normal(size=(rank, len(rows)))),
+    )
+    white, gradient = rng.normal(size=(2, split + size))
+    bent, log_det, pull = curve.bend(white)
+    ends = [(curve.bend(white + s), curve.bend(white - s)) for s in 1e-6 * np.eye(len(white))]
+    jacobian, slopes = (np.array([(a[k] - b[k]) / 2e-6 for a, b in ends]) for k in (0, 1))
+    assert log_det == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-5)
+    np.testing.assert_allclose(pull(gradient), jacobian @ gradient + slopes, atol=1e-5)
+    np.testing.assert_allclose(curve.straighten(bent), white, atol=1e-8)
+
+
+@pytest.mark.parametrize("size", [1, 12])
+def test_matching_recovers_a_gaussian(size):
+    density, _, mean, covariance = random_gaussian(size)
+    match = match_gaussian(density, np.zeros(size))
+    inverse = np.linalg.inv(match.root)
+    np.testing.assert_allclose(inverse @ (match.mode - mean), 0, atol=0.01)
+    np.testing.assert_allclose(inverse @ covariance @ inverse.T, np.eye(size), atol=0.01)
+
+
+def test_matching_declines_two_modes():
+    def two_wells(points):
+        offsets = points - 5 * np.sign(points)
+        return -np.abs(offsets).sum(axis=1), -np.sign(offsets)
+
+    assert match_gaussian(density_of(two_wells, 2), np.full(2, 0.1)) is None

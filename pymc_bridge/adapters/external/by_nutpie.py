@@ -8,7 +8,6 @@ import multiprocessing
 import signal
 import threading
 import time
-from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
@@ -75,14 +74,14 @@ def run_nutpie(space: Space, metric: Metric, request: Request) -> list[Chain]:
     return begun
 
 
-def _executor(job: _Job, *shared: Any) -> futures.Executor:
+def _executor(job: _Job, counts: Any, stop: Any) -> futures.Executor:
     """Each chain has its own seed, so the draws are the same wherever they are made."""
     request, context = job.request, _initialize_multiprocessing_context(None)
     forks, workers = context.get_start_method() == "fork", min(request.cores, len(request.starts))
     worth = _WORTH_FORKING_SECONDS if forks else _WORTH_SPAWNING_SECONDS
     if workers == 1 or multiprocessing.current_process().daemon or _seconds(job) < worth:
-        return futures.ThreadPoolExecutor(1, initializer=_receive, initargs=(job, *shared))
-    return futures.ProcessPoolExecutor(workers, context, _begin_process, (job, *shared))
+        return futures.ThreadPoolExecutor(1, initializer=_receive, initargs=(job, counts, stop))
+    return futures.ProcessPoolExecutor(workers, context, _begin_process, (job, counts, stop))
 
 
 def _seconds(job: _Job) -> float:
@@ -96,7 +95,7 @@ def _seconds(job: _Job) -> float:
     return one_step_each * (request.tune + request.draws) * 3 * starts.shape[1] ** 0.25
 
 
-def _receive(job: _Job, counts: Sequence[int], stop: Any) -> None:
+def _receive(job: _Job, counts: Any, stop: Any) -> None:
     _worker.job, _worker.counts, _worker.stop = job, counts, stop
 
 
