@@ -1,71 +1,163 @@
-"""Error and time of each estimator, beside R's bridgesampling on the same draws and density."""
+"""Error and time of our estimators, beside their peers on the same draws and the same density."""
 
-import shutil
-import sys
-import time
+from functools import lru_cache, partial
 
 import numpy as np
+import pandas as pd
+import pymc as pm
 import r_peer
-from runs import HELD_OUT, OWN, REFERENCE, arguments, build, posteriors, table, truth
+from runs import (
+    CASES,
+    HELD_OUT,
+    OWN,
+    REFERENCE,
+    capped,
+    cell,
+    posterior,
+    require,
+    rms,
+    timed,
+    truth,
+)
+from scipy import special
 
 import pymc_bridge as pmb
 from pymc_bridge.adapters.draws import read_draws
 from pymc_bridge.adapters.space import Space
+from pymc_bridge.adapters.traces import smc_estimates
 
+NAMES = [name for name in (*REFERENCE, *OWN, *HELD_OUT) if name != "grouseticks"]
+SEEDS, FEW_SEEDS = 8, 2
+# Past these sizes morphZ and SMC take minutes, and R takes many seconds to give no useful number.
+SMALL, LARGE = 50, 300
 # At its default settings nutpie does not converge on nile.
 SETTINGS = {"nile": {"target_accept": 0.95}}
 
 
-def rms(errors):
-    return float(np.sqrt(np.mean(np.square(errors))))
+@lru_cache(maxsize=1)
+def prepared(name):
+    case = CASES[name]()
+    space = Space(case.model)
+    space.density().values(space.start[None])  # compile
+    return space, truth(name, case)[0]
 
 
-def measure(name, case, seeds):
-    space, exact = Space(case.model), truth(name, case)[0]
-    density, runs, peer = space.density(), [], {"normal": [], "warp3": []}
-    for seed, idata in enumerate(posteriors(name, case.model, seeds, **SETTINGS.get(name, {}))):
-        start = time.perf_counter()
-        result = pmb.marginal_likelihood(idata, case.model, random_seed=seed, progressbar=False)
-        seconds = time.perf_counter() - start
-        if any("not converged" in problem or "stuck" in problem for problem in result.problems):
-            continue
-        runs.append([*(result.estimates.log_ml - exact), result.mcse, result.reliable, seconds])
-        # R gives no result at 1,000 parameters, after a long wait.
-        if shutil.which("Rscript") and name in REFERENCE and space.size < 1000:
-            points = read_draws(idata, space).points
-            function = density.batch
-            for method, results in peer.items():
-                results.append(
-                    r_peer.bridgesampling(
-                        lambda x, f=function: f(x[None], False)[0][0], points, method, seed
-                    )
+def ours(space, idata, seed):
+    result, seconds = timed(
+        pmb.marginal_likelihood, idata, space.model, random_seed=seed, progressbar=False
+    )
+    _, harmonic, laplace = result.estimators
+    return {
+        "log_ml": result.log_ml,
+        "seconds": seconds,
+        "d": space.size,
+        "mcse": result.mcse,
+        "reliable": result.reliable,
+        "converged": not any("not converged" in p or "stuck" in p for p in result.problems),
+        "harmonic": harmonic.log_ml if harmonic.reliable else np.nan,
+        "laplace": laplace.log_ml,
+    }
+
+
+def at_one_point(space):
+    compiled = space.function._pytensor_function
+    return lambda point: float(compiled(np.array(point))[0])
+
+
+def bridgesampling(space, idata, seed, method):
+    points = read_draws(idata, space).points
+    log_ml, _, seconds = r_peer.bridgesampling(at_one_point(space), points, method, seed)
+    return {"log_ml": log_ml, "seconds": seconds}
+
+
+def morphz(space, idata, seed):
+    require("morphZ")
+    import morphZ
+
+    np.random.seed(seed)  # noqa: NPY002  It takes no seed of its own.
+    points = read_draws(idata, space).points.reshape(-1, space.size)
+    estimates, seconds = timed(morphZ.evidence, points, at_one_point(space), show_progress=False)
+    return {"log_ml": float(estimates[0][0]), "seconds": seconds}
+
+
+def smc(space, idata, seed):
+    options = {"chains": 4, "cores": 2, "progressbar": False, "compute_convergence_checks": False}
+    run, seconds = timed(pm.sample_smc, model=space.model, random_seed=seed, **options)
+    by_chain = smc_estimates(run)
+    return {"log_ml": float(special.logsumexp(by_chain, b=1 / len(by_chain))), "seconds": seconds}
+
+
+ESTIMATORS = {
+    "ours": ours,
+    "R normal": partial(bridgesampling, method="normal"),
+    "R warp3": partial(bridgesampling, method="warp3"),
+    "morphZ": morphz,
+    "SMC": smc,
+}
+
+
+def jobs(names, done):
+    for name in names:
+        for seed in range(SEEDS):
+            yield (
+                {"case": name, "estimator": "ours", "seed": seed},
+                partial(measure, name, "ours", seed),
+            )
+            size = max(row.get("d", 0) for row in done if row["case"] == name)
+            peers = ["R normal", "R warp3"] * (size < LARGE or seed < FEW_SEEDS)
+            peers += ["morphZ", "SMC"] * (size < SMALL and seed < FEW_SEEDS)
+            for peer in peers * bool(size):
+                yield (
+                    {"case": name, "estimator": peer, "seed": seed},
+                    partial(measure, name, peer, seed),
                 )
-    if not runs:
-        return {"case": name, "d": space.size, "reliable / converged": "0 / 0"}
-    bridge, harmonic, laplace, mcse, reliable, seconds = np.transpose(runs)
+
+
+def measure(name, estimator, seed):
+    space, exact = prepared(name)
+    idata = posterior(name, space.model, seed, **SETTINGS.get(name, {}))
+    with capped():
+        return ESTIMATORS[estimator](space, idata, seed) | {"truth": exact}
+
+
+def tables(runs):
+    own = runs[runs["estimator"] == "ours"]
+    converged = runs.merge(own.loc[own["converged"].astype(bool), ["case", "seed"]])
+    rows = [summary(*group) for group in converged.groupby("case", sort=False)]
+    table = pd.DataFrame(rows)
+    ratios = table.set_index("case").filter(like="R / ours")
+    gains = {
+        "goal": ["2, and 10 at the median", "4"][: ratios.shape[1]],
+        "least": ratios.min(),
+        "on": ratios.idxmin(),
+        "median": ratios.median(),
+    }
+    side = ["harmonic bias", "Laplace error", "mcse", "reliable / converged"]
+    return {
+        "evidence": table.drop(columns=[*side, *ratios.columns]),
+        "evidence gains": pd.DataFrame(gains).rename_axis("ratio").reset_index(),
+        "estimators": table[["case", *reversed(side)]],
+    }
+
+
+def summary(name, runs):
+    by = dict(list(runs.groupby("estimator")))
+    error = {key: rms(part["log_ml"] - part["truth"]) for key, part in by.items()}
+    seconds = {key: part["seconds"].median() for key, part in by.items()}
+    own = by["ours"]
     row = {
         "case": name,
-        "d": space.size,
-        "reliable / converged": f"{reliable.sum():.0f} / {len(runs)}",
-        "RMSE": rms(bridge),
-        "mcse": float(np.nanmean(mcse)),
-        "seconds": float(np.median(seconds)),
-        "harmonic bias": float(harmonic.mean()),
-        "Laplace error": float(laplace.mean()),
+        "d": int(own["d"].iloc[0]),
+        "reliable / converged": f"{own['reliable'].sum()} / {len(own)}",
+        "mcse": own["mcse"].mean(),
+        "harmonic bias": (own["harmonic"] - own["truth"]).mean(),
+        "Laplace error": (own["laplace"] - own["truth"]).mean(),
     }
-    if peer["normal"]:
-        best = min((np.array(r) for r in peer.values()), key=lambda r: rms(r[:, 0] - exact))
-        row["R RMSE"], row["R seconds"] = rms(best[:, 0] - exact), float(np.median(best[:, 2]))
-        row["R / ours"] = row["R RMSE"] / row["RMSE"]
-    print(row, file=sys.stderr, flush=True)
+    for key in filter(by.__contains__, ESTIMATORS):
+        failed = not np.isfinite(error[key])
+        row[key] = "no result" if failed else f"{cell(error[key])} ({cell(seconds[key])} s)"
+    if methods := [key for key in by if key.startswith("R ") and np.isfinite(error[key])]:
+        work = {key: error[key] ** 2 * seconds[key] for key in by}
+        row["Error, R / ours"] = min(error[key] for key in methods) / error["ours"]
+        row["Error squared times seconds, R / ours"] = min(map(work.get, methods)) / work["ours"]
     return row
-
-
-if __name__ == "__main__":
-    options = arguments(__doc__, REFERENCE | OWN | HELD_OUT, seeds=8)
-    if not shutil.which("Rscript"):
-        print("R's bridgesampling: skipped, no Rscript on PATH")
-    rows = [measure(n, case, options.seeds) for n, case in build(options.cases) if case.collapsed]
-    table(rows)
-    if ratios := [row["R / ours"] for row in rows if "R / ours" in row]:
-        print(f"R's error over ours: least {min(ratios):.1f}, median {np.median(ratios):.1f}")

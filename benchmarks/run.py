@@ -7,9 +7,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from runs import CACHE, Skipped
+from runs import CACHE, Skipped, cell
 
 SECTIONS = ["evidence", "calibration", "sampling", "empirical_bayes", "scale", "calls", "workers"]
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -37,23 +36,16 @@ def measure(section, names, resume):
 
 
 def markdown(frame):
-    def cell(value):
-        if not isinstance(value, float):
-            return str(value)
-        if np.isnan(value):
-            return ""
-        if abs(value) >= 100:
-            return f"{value:,.0f}"
-        return np.format_float_positional(value, 2, fractional=False, trim="-")
-
     lines = [frame.columns, ["---"] * frame.shape[1], *frame.itertuples(index=False)]
     return "".join(f"| {' | '.join(map(cell, line))} |\n" for line in lines)
 
 
 def skips(rows):
-    who = rows.filter(["sampler", "estimator"]).agg("".join, axis=1).replace("", "all")
+    who = rows.get("sampler", rows.get("estimator", pd.Series("all", rows.index)))
     cases = rows.groupby([who, "skipped"], sort=False)["case"].unique()
-    return "".join(f"\nSkipped, {why}: {who} on {', '.join(on)}.\n" for (who, why), on in cases.items())
+    return "".join(
+        f"\nSkipped, {why}: {who} on {', '.join(on)}.\n" for (who, why), on in cases.items()
+    )
 
 
 def main():
@@ -65,7 +57,7 @@ def main():
     CACHE.mkdir(exist_ok=True)
     for section in map(import_module, options.sections):
         rows = measure(section, options.cases or section.NAMES, options.resume)
-        measured = rows[rows["skipped"].isna()]
+        measured = rows[rows["skipped"].isna()].drop(columns="skipped")
         tables = section.tables(measured) if len(measured) else {section.__name__: pd.DataFrame()}
         for number, (name, frame) in enumerate(tables.items()):
             text = markdown(frame) + ("" if number else skips(rows))

@@ -53,6 +53,16 @@ def capped(seconds=300):
         signal.alarm(0)
 
 
+def cell(value):
+    if not isinstance(value, float):
+        return str(value)
+    if np.isnan(value):
+        return ""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, 2, fractional=False, trim="-")
+
+
 def geometric(values):
     return float(np.exp(np.log(values).mean()))
 
@@ -61,7 +71,7 @@ def rms(errors):
     return float(np.sqrt(np.mean(np.square(errors))))
 
 
-def truth(name, case):
+def truth(name, case=None):
     """Return the log evidence and its error. The integration runs once, and is kept on file."""
     known = json.loads(TRUTH.read_text())
     if name not in known:

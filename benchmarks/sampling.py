@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from arviz_stats.base import array_stats
-from runs import CASES, HELD_OUT, OWN, REFERENCE, Skipped, capped, geometric, require, timed, truth
+from runs import CASES, HELD_OUT, REFERENCE, capped, geometric, require, timed, truth
 
 import pymc_bridge as pmb
 from pymc_bridge.adapters.draws import read_draws
 from pymc_bridge.adapters.space import Space
 
-NAMES = [*REFERENCE, *OWN, *HELD_OUT, "centred_schools"]
+NAMES = [*REFERENCE, *HELD_OUT]
 SEEDS, FEW_SEEDS = 10, 3
+LONG_RUN = 100  # seconds; a sampler that takes longer is not run again
 # A cold run of these takes a minute or more on one core.
 SLOW = {"diamonds", "radon", "binary_panel", "grouseticks"}
 OPTIONS = {
@@ -63,15 +64,15 @@ def jobs(names, done):
                 earlier = [r for r in done if (r["case"], r["sampler"]) == (name, sampler)]
                 # Only gradients are counted for the other two, and a few seeds settle those.
                 enough = sampler not in TIMED and seed >= FEW_SEEDS
-                if not (enough or any("skipped" in row for row in earlier)):
+                too_long = any(row.get("seconds", np.inf) > LONG_RUN for row in earlier)
+                if not (enough or too_long):
                     key = {"case": name, "sampler": sampler, "seed": seed}
                     yield key, partial(measure, name, sampler, seed)
 
 
 @lru_cache(maxsize=len(SAMPLERS))
 def fill_compile_cache(name, sampler):
-    model = CASES[name]().model
-    idata, _ = SAMPLERS[sampler](model, **OPTIONS, draws=5, tune=50, random_seed=0)
+    SAMPLERS[sampler](CASES[name]().model, **OPTIONS, draws=5, tune=50, random_seed=0)
 
 
 def measure(name, sampler, seed):
@@ -99,3 +100,78 @@ def measure(name, sampler, seed):
         "summary": [pooled.mean(1).tolist(), *np.quantile(pooled, [0.05, 0.95], 1).tolist()],
         "sd": pooled.std(1).tolist(),
     }
+
+
+def tables(runs):
+    def by_case(values, average=geometric):
+        means = runs.assign(value=values).pivot_table(
+            "value", "case", "sampler", average, sort=False
+        )
+        return means.reindex(columns=list(SAMPLERS)).astype(float)
+
+    cost, tail = (by_case(runs["gradients"] / runs[ess]) for ess in ("bulk", "tail"))
+    speed, divergences = (
+        by_case(runs["bulk"] / runs["seconds"]),
+        by_case(runs["divergences"], "mean"),
+    )
+    gains = []
+    for title, goal, peers, ours in [
+        ("cold PyMC", 10, ["cold"], "warm"),
+        ("nutpie's default", 5, ["nutpie"], "pmb.sample"),
+        ("nutpie's better setting", 2, ["nutpie", "low_rank"], "pmb.sample"),
+        ("cold PyMC", 2, ["cold"], "warm diag"),
+    ]:
+        bulk_gain, tail_gain = (frame[peers].min(axis=1) / frame[ours] for frame in (cost, tail))
+        row = gain(f"Gradients: {title} over {ours}", goal, bulk_gain)
+        gains.append(row | {"by tail ESS": geometric(tail_gain)})
+    gains.append(gain("Speed: warm over cold PyMC", 3, speed["warm"] / speed["cold"]))
+    gains.append(gain("Speed: pmb.sample over nutpie", 3, speed["pmb.sample"] / speed["nutpie"]))
+    both = cost.map("{:,.1f}".format) + tail.map(" ({:,.0f})".format)
+    return {
+        "gradients": both.where(cost.notna(), "").reset_index(),
+        "gains": pd.DataFrame(gains),
+        "speed": speed[TIMED].join(divergences[TIMED].add_prefix("divergences, ")).reset_index(),
+        "agreement": pd.DataFrame(
+            [agreement(*group) for group in runs.groupby("case", sort=False)]
+        ),
+    }
+
+
+def gain(title, goal, ratios):
+    ratios = ratios.dropna()
+    return {
+        "ratio": title,
+        "goal": goal,
+        "geometric mean": geometric(ratios),
+        "held out": geometric(ratios.filter(HELD_OUT)),
+        "least": ratios.min(),
+        "on": "".join(ratios.nsmallest(1).index),
+    }
+
+
+def agreement(name, runs):
+    """Set the warm runs, pooled, against the cold runs that mixed, pooled."""
+    ours = runs[runs["sampler"].isin(["warm", "pmb.sample"])]
+    theirs = runs[runs["sampler"].isin(["cold", "nutpie", "low_rank"]) & (runs["bulk"] > 200)]
+    row = {"case": name, "cold runs": len(theirs)}
+    if len(theirs) > 1:
+        sides = [np.array(side["summary"].tolist()) for side in (ours, theirs)]
+        gap = np.abs(sides[0].mean(0) - sides[1].mean(0))
+        in_sd = gap / np.mean(ours["sd"].tolist(), axis=0)
+        error = np.sqrt(sum(side.var(0, ddof=1) / len(side) for side in sides))
+        row |= {
+            "largest gap in a mean, sd": in_sd[0].max(),
+            "in a 5% or 95% quantile": in_sd[1:].max(),
+            "gaps past 3 standard errors": f"{(gap > 3 * error).mean():.1%}",
+        }
+    if "error" in runs and (checked := runs.dropna(subset="error")).size:
+        warm_draws, cold_draws = (
+            checked[checked["sampler"] == s] for s in ("pmb.sample", "nutpie")
+        )
+        row |= {
+            "largest evidence error": warm_draws["error"].abs().max(),
+            "reliable": f"{warm_draws['reliable'].sum()} / {len(warm_draws)}",
+            "evidence s": cold_draws["evidence seconds"].median(),
+            "pm.sample s": cold_draws["seconds"].median(),
+        }
+    return row
