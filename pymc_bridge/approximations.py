@@ -158,11 +158,11 @@ def source_of(start: Any, space: Space, model: Any) -> Source:
 
 
 def hierarchy_for(
-    space: Space, method: str, latent: Sequence[str] | None, hasty: bool = False
+    space: Space, method: str, latent: Sequence[str] | None, latent_scales: bool = False
 ) -> Hierarchy:
     if method == "laplace" and latent:
         raise BridgeError('`latent` has no effect on method="laplace". Use "eb" or "auto".')
-    hierarchy = find_hierarchy(space, [] if method == "laplace" else latent, hasty)
+    hierarchy = find_hierarchy(space, [] if method == "laplace" else latent, latent_scales)
     if method == "eb" and not hierarchy.latent:
         raise BridgeError(
             'Nothing in this model is latent, so there is nothing for "eb" to integrate out. Use '

@@ -19,9 +19,9 @@ from pymc_bridge.core.starts import dispersed_starts
 from pymc_bridge.errors import FitError
 
 _ORDINARY_TUNE, _CAUTIOUS_TUNE = 1000, 500
-# The default `tune` for a misfit up to each bound.
-_TUNE_BY_MISFIT = ((0.1, 100), (0.5, 150), (3.0, 250), (10.0, _CAUTIOUS_TUNE))
 _MATCH_IS_GOOD, _POOR_FIT, _USELESS_FIT = 0.25, 3.0, 10.0
+# The default `tune` for a misfit up to each bound.
+_TUNE_BY_MISFIT = ((0.1, 100), (0.5, 150), (_POOR_FIT, 250), (_USELESS_FIT, _CAUTIOUS_TUNE))
 _CALLS_BEFORE_MATCHING = 25_000
 _FALLBACK = "Sampling falls back to ordinary tuning."
 
@@ -42,7 +42,7 @@ class Launch:
     failure: str | None = None
 
     @property
-    def is_plain(self) -> bool:
+    def fit_holds(self) -> bool:
         """Tell whether every chain starts, and stays, where the one approximation holds."""
         strays = self.biased or self.space.discrete or steps.take_no_initvals(self.space)
         return len(self.modes) == 1 and not strays
@@ -53,7 +53,7 @@ class Launch:
             return _ORDINARY_TUNE
         misfit = self.metric.misfit
         tune = next((tune for bound, tune in _TUNE_BY_MISFIT if misfit <= bound), _ORDINARY_TUNE)
-        return tune if self.is_plain else max(tune, _CAUTIOUS_TUNE)
+        return tune if self.fit_holds else max(tune, _CAUTIOUS_TUNE)
 
     @property
     def doubt(self) -> str | None:
@@ -80,7 +80,7 @@ class Launch:
     def with_metric(self, request: str | None, conditional: Conditional | None = None) -> "Launch":
         if not (self.modes and request and self.density.has_gradient):
             return self
-        curvable = conditional if self.is_plain else None
+        curvable = conditional if self.fit_holds else None
         return replace(self, metric=choose_metric(self.density, self.modes[0], curvable, request))
 
     def misfit_exceeds(self, bound: float) -> bool:
@@ -92,7 +92,7 @@ def fit_launch(
 ) -> Launch:
     """Fit at the mode. Where `method` is "auto" and that fails or fits poorly, try a match."""
     launch = Launch(space, density)
-    hierarchy = approximations.hierarchy_for(space, method, None, hasty=method == "auto")
+    hierarchy = approximations.hierarchy_for(space, method, None, latent_scales=method == "auto")
     can_match = method == "auto" and density.has_gradient and space.size <= MAX_MATCHED
     try:
         with density.limited(_CALLS_BEFORE_MATCHING if can_match else np.inf):

@@ -43,6 +43,10 @@ def sample(draws: int = 1000, *, warm_start: Any = "auto", **pm_sample_kwargs: A
     """
     options = {key: value for key, value in pm_sample_kwargs.items() if value is not None}
     arguments.require_count("draws", draws)
+    arguments.require_count("cores", options.get("cores", 1))
+    for given in (options, options.get("nuts", {}), options.get("nuts_sampler_kwargs", {})):
+        if not 0 < given.get("target_accept", 0.8) < 1:
+            raise BridgeError(f"`target_accept` must be between 0 and 1: {given['target_accept']}.")
     arguments.require_choice("nuts_sampler", options.get("nuts_sampler"), SAMPLERS)
     if options.get("return_inferencedata") is False:
         raise BridgeError("`pmb.sample` always returns InferenceData. Drop `return_inferencedata`.")
@@ -98,5 +102,5 @@ def _fit(source: Any, model: Any, options: dict[str, Any]) -> WarmStart:
         model,
         chains=external.default_chains(options),
         random_seed=options.get("random_seed"),
-        progressbar=bool(options.get("progressbar", True)) and not options.get("quiet"),
+        progressbar=external.shows_progress(options),
     )

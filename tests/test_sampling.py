@@ -3,7 +3,9 @@ from contextlib import nullcontext
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
+from pytensor.graph import Op
 from support import QUIET, Panel, assert_right, evidence, groups, sample
 
 import pymc_bridge as pmb
@@ -93,3 +95,39 @@ def test_ctrl_c_keeps_nutpies_draws_so_far(panel, cores, monkeypatch):
 
 def test_options_that_only_pymc_has_choose_its_sampler(panel):
     assert warm(panel.model, 20, step_scale=0.5).posterior.attrs["warm_start_sampler"] == "pymc"
+
+
+class Table(Op):
+    """The identity, up to where a table would end."""
+
+    itypes = otypes = (pt.dscalar,)
+
+    def perform(self, node, inputs, outputs):
+        if 2.5 < inputs[0] < 3:
+            raise ValueError("off the table")
+        outputs[0][0] = inputs[0].copy()
+
+    def grad(self, inputs, gradients):
+        return gradients
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_an_error_in_the_model_is_raised_and_does_not_cut_the_posterior(cores):
+    with pm.Model() as model:
+        pm.Normal("y", Table()(pm.Normal("x")), 3, observed=0.0)
+    with pytest.raises(ValueError, match="off the table"):
+        warm(model, 20_000, cores=cores)
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        ({"cores": 0}, "cores"),
+        ({"nuts": {"target_accept": 2.0}}, "target_accept"),
+        ({"nuts": {"speed": 1}, "nuts_sampler": "nutpie"}, "speed"),
+    ],
+)
+def test_bad_options_are_named(panel, options, word):
+    pytest.importorskip(options.get("nuts_sampler", "pymc"))
+    with pytest.raises(pmb.BridgeError, match=word):
+        warm(panel.model, **options)

@@ -28,11 +28,11 @@ class _Sources:
 
 
 def find_hierarchy(
-    space: Space, latent: Sequence[str] | str | None = None, hasty: bool = False
+    space: Space, latent: Sequence[str] | str | None = None, latent_scales: bool = False
 ) -> Hierarchy:
     """Split the variables by role. `latent` names the latent ones, in place of our choice.
 
-    With `hasty`, short vectors of random scales, such as item discriminations, are latent too.
+    With `latent_scales`, short vectors of random scales, such as item slopes, are latent too.
     That biases the mode, but makes the fit many times cheaper, which is what a sampler needs.
     """
     parents, multipliers = _relations(space)
@@ -58,7 +58,7 @@ def find_hierarchy(
             name
             for name in size
             if (parents[name].every or scalers[name] or size[name] >= _MANY)
-            and (size[name] >= (_SEVERAL if hasty else _MANY) or name not in is_scale)
+            and (size[name] >= (_SEVERAL if latent_scales else _MANY) or name not in is_scale)
             and (size[name] >= _FEWEST_LATENT or name not in bounded)
         }
         if sum(size[name] for name in chosen) < _FEWEST_LATENT or len(chosen) == len(size):

@@ -78,7 +78,12 @@ class WhitenedDensity:
             point, log_det, pull = self.metric.locate(white)
             try:
                 value, gradient = self._function(point.astype(self.dtype, copy=False))
-            except (ArithmeticError, ValueError):  # A solver failed far out: a divergence.
+            except (ArithmeticError, ValueError) as error:
+                # A solver that fails far out is a divergence, as in PyMC. Any other error would
+                # cut the posterior off unseen.
+                numerical = isinstance(error, ArithmeticError | np.linalg.LinAlgError)
+                if np.isfinite(point).all() and not (numerical or "infs or NaNs" in str(error)):
+                    raise
                 return -np.inf, np.zeros_like(white)
             return float(value) + log_det, pull(gradient)
 

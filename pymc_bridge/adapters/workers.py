@@ -20,10 +20,10 @@ _worker = threading.local()
 
 def through_executor(executor: Executor, compiled: Any, local: LogDensity) -> LogDensity:
     """Split each batch into tasks. The values are the same as `local`'s, bit for bit."""
-    token, payload, saved = uuid.uuid4().hex, cloudpickle.dumps(compiled), 0.0
+    token, payload, seconds_saved = uuid.uuid4().hex, cloudpickle.dumps(compiled), 0.0
 
     def batch(points: Array, gradient: bool) -> tuple[Array, Array]:
-        nonlocal saved
+        nonlocal seconds_saved
         if len(points) < 2 * _FEWEST_ROWS:
             return local.batch(points, gradient)
         parts = np.array_split(points, min(_MOST_TASKS, len(points) // _FEWEST_ROWS))
@@ -40,10 +40,10 @@ def through_executor(executor: Executor, compiled: Any, local: LogDensity) -> Lo
         finally:
             for future in futures:
                 future.cancel()
-        saved += sum(seconds) - (time.perf_counter() - began)
+        seconds_saved += sum(seconds) - (time.perf_counter() - began)
         return np.concatenate(values), np.concatenate(gradients)
 
-    return replace(local, batch=batch, clock=lambda: local.clock() + saved)
+    return replace(local, batch=batch, clock=lambda: local.clock() + seconds_saved)
 
 
 def _evaluate(

@@ -20,6 +20,7 @@ _BEND = 1.5
 _SATURATION = 4.0
 
 
+@compiled
 def hinge(offsets: Array) -> Array:
     """A rounded absolute value."""
     return np.hypot(offsets, _BEND) - _BEND
@@ -62,13 +63,13 @@ class Curve:
         The pull-back includes the gradient of the log Jacobian.
         """
         weights, shears = self.weights, self.shears
-        bent, log_det, slopes = _bend(
+        bent, log_det, kept = _bend(
             straight.astype(float), *self.skew, self.knots, weights, *shears
         )
         return (
             bent,
             log_det,
-            lambda gradient: _pull(gradient.astype(float), *slopes, weights, *shears),
+            lambda gradient: _pull(gradient.astype(float), *kept, weights, *shears),
         )
 
     def straighten(self, bent: Array) -> Array:
@@ -120,7 +121,7 @@ def _bend(
     log_scale_slopes, scaled = np.empty(split), np.empty(size)
     for i in range(split):
         radius = np.hypot(straight[i], _BEND)
-        bent[i] = slope[i] * straight[i] + tilt[i] * (radius - _BEND)
+        bent[i] = slope[i] * straight[i] + tilt[i] * hinge(straight[i])
         scales[i] = slope[i] + tilt[i] * straight[i] / radius
         log_scale_slopes[i] = tilt[i] * _BEND**2 / (radius * radius * radius * scales[i])
         log_det += np.log(scales[i])

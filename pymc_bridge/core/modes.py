@@ -53,46 +53,63 @@ def search_modes(
 
     With `explore`, go on through scattered starts while that costs little beside sampling.
     """
-    rng = np.random.default_rng(0)
-    first = usable_start(density, starts, held)
-    conditional = build_conditional(density, first, hierarchy, held)
-    modes: list[Gaussian] = []
-    failure = FitError("the density is not finite at any start")
-    # Several times what a smooth posterior takes. At a kink, Newton's method would never stop.
-    hyper = len(conditional.hyper) - len(held)
-    patience = 2000 + 60 * (conditional.n_colours + 6) * (1 + hyper + hyper**2 / 8)
-    give_up, stop_exploring, cost = density.calls + 0.9 * patience, 0.0, 0.0
-
-    def stop_at_known_mode(point: Array) -> None:
-        if any(same_mode(point, known) for known in modes):
-            raise FitError("this mode is known")
-
-    for tried, start in enumerate([*starts, *_scattered(starts[-1], held, rng)]):
-        optional = bool(modes) and tried >= required
-        one_each_side = tried < len(starts) + 2 and cost < _COSTLY_FIT
-        if optional and not (explore and (one_each_side or density.calls + cost < stop_exploring)):
+    conditional = build_conditional(density, usable_start(density, starts, held), hierarchy, held)
+    search, scattered = _Search(conditional, held), list(_scattered(starts[-1], held))
+    patience = _patience(conditional, held)
+    give_up = density.calls + 0.9 * patience  # A fit that runs out stops a batch short of it.
+    for tried, start in enumerate([*starts, *scattered[:_TRIES_WITHOUT_SUCCESS]]):
+        if tried >= required and (search.modes or density.calls > give_up):
             break
-        spent = tried >= len(starts) + _TRIES_WITHOUT_SUCCESS or density.calls > give_up
-        if not modes and tried >= required and spent:
+        search.attempt(start, patience, nudge=True)
+    if not search.modes:
+        raise search.failures[0]
+
+    cost, stop = search.first_cost, density.calls + _SEARCH_CALLS
+    for tried, start in enumerate(scattered if explore else ()):
+        first_pair = tried < 2 and cost < _COSTLY_FIT
+        if not first_pair and density.calls + cost > stop:
             break
-        calls = density.calls
-        try:
-            with density.limited(max(_SEARCH_CALLS, 2 * cost) if optional else patience):
-                start = start if optional else usable_start(density, [start], held)
-                gaussian = fit_gaussian(conditional, start, held, stop_at_known_mode)
-                stop_at_known_mode(gaussian.mode)
-                check_laplace(density, gaussian, 4, rng)
-        except FitError as error:
-            failure = failure if tried else error
-            continue
-        if not modes:
-            stop_exploring, cost = density.calls + _SEARCH_CALLS, density.calls - calls
-        modes.append(gaussian)
-    if not modes:
-        raise failure
+        search.attempt(start, max(_SEARCH_CALLS, 2 * cost), nudge=False)
+    modes = search.modes
     modes.sort(key=lambda mode: -round(mode.log_evidence, 2))
     lowest = modes[0].log_evidence - COMPARABLE_LOG_MASS
     return Found([mode for mode in modes if mode.log_evidence > lowest], conditional)
+
+
+def _patience(conditional: Conditional, held: Array) -> float:
+    """Several times the calls of a smooth fit. At a kink, Newton's method would never stop."""
+    hyper = len(conditional.hyper) - len(held)
+    return 2000 + 60 * (conditional.n_colours + 6) * (1 + hyper + hyper**2 / 8)
+
+
+class _Search:
+    """The distinct modes so far, and what the first of them cost."""
+
+    def __init__(self, conditional: Conditional, held: Array) -> None:
+        self._conditional, self._held, self._rng = conditional, held, np.random.default_rng(0)
+        self.modes: list[Gaussian] = []
+        self.failures: list[FitError] = []
+        self.first_cost = 0
+
+    def attempt(self, start: Array, most_calls: float, nudge: bool) -> None:
+        """With `nudge`, step off a start at which the density is not finite."""
+        density = self._conditional.density
+        calls = density.calls
+        try:
+            with density.limited(most_calls):
+                start = usable_start(density, [start], self._held) if nudge else start
+                gaussian = fit_gaussian(self._conditional, start, self._held, self._stop_if_known)
+                self._stop_if_known(gaussian.mode)
+                check_laplace(density, gaussian, 4, self._rng)
+        except FitError as error:
+            self.failures.append(error)
+            return
+        self.first_cost = self.first_cost or density.calls - calls
+        self.modes.append(gaussian)
+
+    def _stop_if_known(self, point: Array) -> None:
+        if any(same_mode(point, known) for known in self.modes):
+            raise FitError("this mode is known")
 
 
 def same_mode(point: Array, known: Gaussian) -> bool:
@@ -114,8 +131,9 @@ def usable_start(density: LogDensity, candidates: Sequence[Array], held: Array =
     )
 
 
-def _scattered(centre: Array, held: Array, rng: np.random.Generator) -> Iterator[Array]:
+def _scattered(centre: Array, held: Array) -> Iterator[Array]:
     """Yield mirrored pairs of starts, further and further out."""
+    rng = np.random.default_rng(0)
     for width in np.geomspace(1, 40, _EXTRA_STARTS // 2):
         offset = width * rng.uniform(0.3, 1, len(centre)) * rng.choice([-1, 1], len(centre))
         offset[held] = 0

@@ -10,8 +10,13 @@ from scipy import sparse
 from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.density import Array
 
-# For loops that run at every leapfrog step. They compile once for each installation.
-compiled: Any = numba.njit(cache=True, error_model="numpy")
+
+def compiled(function: Any) -> Any:
+    """Compile a loop that runs at every leapfrog step, once for each installation."""
+    try:
+        return numba.njit(function, cache=True, error_model="numpy")
+    except RuntimeError:  # Nowhere to write a cache, as in a read-only container.
+        return numba.njit(function, error_model="numpy")
 
 
 class Root(Protocol):

@@ -23,7 +23,15 @@ _LEAST_TUNE, _JAX_LEAST_TUNE = 50, 200
 _ONLY_PYMC = {"step", "trace", "callback", "compile_kwargs", "backend", "mp_ctx"}
 _SHARED_NUTS = {"target_accept", "max_treedepth"}
 _ONLY_PYMC_NUTS = NUTS_OPTIONS - _SHARED_NUTS
-_UNUSED = {"chains", "blas_cores", "progressbar_theme", "keep_warning_stat", "return_inferencedata"}
+_NOT_PASSED_ON = {
+    "progressbar",
+    "quiet",
+    "chains",
+    "blas_cores",
+    "progressbar_theme",
+    "keep_warning_stat",
+    "return_inferencedata",
+}
 
 
 def nutpie_can_run(options: dict[str, Any]) -> bool:
@@ -38,11 +46,9 @@ def sample_whitened(
     sampler: str, space: Space, metric: Metric, starts: Array, options: dict[str, Any]
 ) -> Any:
     """Take `pm.sample`'s arguments as `options`."""
-    options = {key: value for key, value in options.items() if key not in _UNUSED}
-    quiet, rng = (
-        options.pop("quiet", False),
-        np.random.default_rng(options.pop("random_seed", None)),
-    )
+    progressbar, quiet = shows_progress(options), options.get("quiet", False)
+    options = {key: value for key, value in options.items() if key not in _NOT_PASSED_ON}
+    rng = np.random.default_rng(options.pop("random_seed", None))
     nuts = options.pop("nuts", {}) | options.pop("nuts_sampler_kwargs", {})
     nuts |= {key: options.pop(key) for key in _SHARED_NUTS & options.keys()}
     request = Request(
@@ -51,7 +57,7 @@ def sample_whitened(
         draws=options.pop("draws"),
         tune=max(options.pop("tune"), 1),  # nutpie panics at zero
         cores=options.pop("cores", _default_cores()),
-        progressbar=bool(options.pop("progressbar", True)) and not quiet,
+        progressbar=progressbar,
         nuts=nuts,
     )
     recorded = recorded_variables(space, options.pop("var_names", None))
@@ -79,6 +85,10 @@ def sample_whitened(
         quiet=quiet,
         **finish,
     )
+
+
+def shows_progress(options: dict[str, Any]) -> bool:
+    return bool(options.get("progressbar", True)) and not options.get("quiet")
 
 
 def default_tune(sampler: str, tune: int) -> int:

@@ -5,6 +5,7 @@ of its own to use a core, as it does with PyMC's sampler.
 """
 
 import multiprocessing
+import os
 import signal
 import threading
 import time
@@ -23,6 +24,7 @@ from pymc_bridge.adapters.space import Space
 from pymc_bridge.adapters.steps import WhitenedDensity
 from pymc_bridge.core.density import Array
 from pymc_bridge.core.metric import Metric
+from pymc_bridge.errors import BridgeError
 
 _POLL_SECONDS = 0.1
 _STEP_OVERHEAD_SECONDS = 5e-6
@@ -92,7 +94,8 @@ def _seconds(job: _Job) -> float:
     for start in starts:
         job.density(start)
     one_step_each = time.perf_counter() - began + len(starts) * _STEP_OVERHEAD_SECONDS
-    return one_step_each * (request.tune + request.draws) * 3 * starts.shape[1] ** 0.25
+    steps_per_draw = 3 * starts.shape[1] ** 0.25
+    return one_step_each * steps_per_draw * (request.tune + request.draws)
 
 
 def _receive(job: _Job, counts: Any, stop: Any) -> None:
@@ -101,52 +104,96 @@ def _receive(job: _Job, counts: Any, stop: Any) -> None:
 
 def _begin_process(*received: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears it too, and says when to stop.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     threadpool_limits(1)
     _receive(*received)
 
 
-def _run_chain(chain: int) -> Chain | None:
-    import nutpie
-    import pyarrow
-    from nutpie.compiled_pyfunc import from_pyfunc
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
-    density, request, counts = _worker.job.density, _worker.job.request, _worker.counts
-    if _worker.stop.value:
-        return None
-    start, size = request.starts[chain], request.starts.shape[1]
 
-    def expand(white: Array) -> dict[str, Array]:
-        counts[chain] += 1
-        point, log_det, _ = density.metric.locate(white)
+@dataclass
+class _Callbacks:
+    """What nutpie calls for one chain. It panics at an exception, so that is kept for later."""
+
+    density: WhitenedDensity
+    start: Array
+    chain: int
+    counts: Any
+    stop: Any
+    error: Exception | None = None
+
+    def log_density(self, white: Array) -> tuple[float, Array]:
+        try:
+            return self.density(white)
+        except Exception as error:
+            self.error, self.stop.value = self.error or error, True
+            return -np.inf, np.zeros_like(white)
+
+    def expand(self, white: Array) -> dict[str, Array]:
+        self.counts[self.chain] += 1
+        point, log_det, _ = self.density.metric.locate(white)
         return {"located": np.append(point, log_det)}
 
-    def near_start(seed: int) -> Array:
+    def initial_point(self, seed: int) -> Array:
         # nutpie scales itself by the first gradient, so it rejects a start exactly at the mode.
-        return start + np.random.default_rng(seed).uniform(-0.1, 0.1, size)
+        return self.start + np.random.default_rng(seed).uniform(-0.1, 0.1, len(self.start))
 
-    nuts = {"maxdepth" if k == "max_treedepth" else k: v for k, v in request.nuts.items()}
-    nuts.setdefault("target_accept", density.metric.target_accept)
-    outputs = [np.dtype(float)], [(size + 1,)], ["located"]
-    sampler = nutpie.sample(
-        from_pyfunc(
-            size, lambda: density, lambda *_: expand, *outputs, make_initial_point_fn=near_start
-        ),
-        draws=request.draws,
-        tune=request.tune,
-        chains=1,
-        seed=int(request.seeds[chain]),
-        progress_bar=False,
-        blocking=False,
-        return_raw_trace=True,
-        **nuts,
-    )
-    draws, stats = (pyarrow.record_batch(part[0]) for part in _finish(sampler).get_arrow_trace())
-    located = draws["located"].flatten().to_numpy().reshape(-1, size + 1)
+
+def _run_chain(chain: int) -> Chain | None:
+    import pyarrow
+
+    density, request = _worker.job.density, _worker.job.request
+    if _worker.stop.value:
+        return None
+    callbacks = _Callbacks(density, request.starts[chain], chain, _worker.counts, _worker.stop)
+    try:
+        trace = _finish(_begin_chain(callbacks, request))
+    finally:
+        if callbacks.error:
+            raise callbacks.error
+    draws, stats = (pyarrow.record_batch(part[0]) for part in trace.get_arrow_trace())
+    located = draws["located"].flatten().to_numpy().reshape(-1, len(callbacks.start) + 1)
     statistics = {
         ours: stats[theirs].to_numpy(zero_copy_only=False) for ours, theirs in STATISTICS.items()
     }
     statistics["lp"] = stats["logp"].to_numpy() - located[:, -1]
     return Chain(located[:, :-1], statistics, request.tune)
+
+
+def _begin_chain(callbacks: _Callbacks, request: Request) -> Any:
+    import nutpie
+    from nutpie.compiled_pyfunc import from_pyfunc
+
+    size = len(callbacks.start)
+    model = from_pyfunc(
+        size,
+        lambda: callbacks.log_density,
+        lambda *_: callbacks.expand,
+        expanded_dtypes=[np.dtype(float)],
+        expanded_shapes=[(size + 1,)],
+        expanded_names=["located"],
+        make_initial_point_fn=callbacks.initial_point,
+    )
+    nuts = {"maxdepth" if k == "max_treedepth" else k: v for k, v in request.nuts.items()}
+    nuts.setdefault("target_accept", callbacks.density.metric.target_accept)
+    try:
+        return nutpie.sample(
+            model,
+            draws=request.draws,
+            tune=request.tune,
+            chains=1,
+            seed=int(request.seeds[callbacks.chain]),
+            progress_bar=False,
+            blocking=False,
+            return_raw_trace=True,
+            **nuts,
+        )
+    except (AttributeError, TypeError) as error:
+        raise BridgeError(f"nutpie refused the options {request.nuts}: {error}.") from error
 
 
 def _finish(sampler: Any) -> Any:
