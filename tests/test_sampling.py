@@ -113,6 +113,7 @@ class Table(Op):
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_an_error_in_the_model_is_raised_and_does_not_cut_the_posterior(cores):
+    pytest.importorskip("nutpie")
     with pm.Model() as model:
         pm.Normal("y", Table()(pm.Normal("x")), 3, observed=0.0)
     with pytest.raises(ValueError, match="off the table"):
