@@ -16,7 +16,9 @@ from pymc_bridge.core.proposals import Folds
 from pymc_bridge.core.score_fit import fit_moments
 from pymc_bridge.core.transport import Affine
 
-_TEST_DRAWS = 2000
+# A costly density gets the full test only in the directions that a few draws make suspect.
+_TEST_DRAWS, _SCREEN_DRAWS = 2000, 240
+_COSTLY_SCREEN_SECONDS, _WORTH_TESTING = 0.75, 2.0
 _MOST_BLIND_DIRECTIONS = 6
 _LOG_STRETCH = 0.4
 
@@ -34,26 +36,35 @@ def largest_imbalance(density: LogDensity, folds: Folds) -> Imbalance:
     size, half = density.size, folds.points.shape[1] // 2
     chosen = folds.points[:, :half].reshape(-1, size)
     affine = fit_moments(chosen, dense=size < min(len(chosen) / 10, 300))
-    kept = half + evenly(half, _TEST_DRAWS // len(folds.points))
-    points, values = folds.points[:, kept].reshape(-1, size), folds.log_density[:, kept]
-    white = affine.standardise(points)[0]
+    later = Folds(folds.points[:, half:], folds.log_density[:, half:], folds.gradients[:, half:])
+    gradients = folds.gradients[:, :half].reshape(len(chosen), -1)
+    worst = Imbalance(0.0, 0)
+    for direction in _suspects(affine, chosen, gradients):
+        began = density.clock()
+        found = _imbalance(density, later.thinned(_SCREEN_DRAWS), affine, direction)
+        costly = density.clock() - began > _COSTLY_SCREEN_SECONDS
+        if found.z_score > _WORTH_TESTING or not costly:
+            found = _imbalance(density, later.thinned(_TEST_DRAWS), affine, direction)
+        worst = max(worst, found, key=lambda imbalance: imbalance.z_score)
+    return worst
+
+
+def _imbalance(density: LogDensity, folds: Folds, affine: Affine, direction: Array) -> Imbalance:
+    points, values = folds.points.reshape(-1, density.size), folds.log_density
 
     def accepted(moves: Array, log_volume: float = 0.0) -> Array:
         changes = density.values(points + moves).reshape(values.shape) - values + log_volume
         return np.exp(np.nan_to_num(changes, nan=-np.inf).clip(max=0))
 
-    worst = Imbalance(0.0, 0)
-    gradients = folds.gradients[:, :half].reshape(len(chosen), -1)
-    for direction in _suspects(affine, chosen, gradients):
-        step = affine.locate(direction[None])[0] - affine.centre
-        along = (white @ direction)[:, None] * step
-        shifted = accepted(0.7 * step) - accepted(-0.7 * step)
-        wider, narrower = (accepted(np.expm1(s) * along, s) for s in (_LOG_STRETCH, -_LOG_STRETCH))
-        for series in (shifted, wider - narrower):
-            z_score = abs(series.mean()) / np.sqrt(variance_of_mean(series) + 1e-6)
-            if z_score > worst.z_score:
-                worst = Imbalance(float(z_score), int(np.abs(step / affine.scales).argmax()))
-    return worst
+    step = affine.locate(direction[None])[0] - affine.centre
+    along = (affine.standardise(points)[0] @ direction)[:, None] * step
+    shifted = accepted(0.7 * step) - accepted(-0.7 * step)
+    wider, narrower = (accepted(np.expm1(s) * along, s) for s in (_LOG_STRETCH, -_LOG_STRETCH))
+    z_score = max(
+        abs(series.mean()) / np.sqrt(variance_of_mean(series) + 1e-6)
+        for series in (shifted, wider - narrower)
+    )
+    return Imbalance(float(z_score), int(np.abs(step / affine.scales).argmax()))
 
 
 def _suspects(affine: Affine, points: Array, gradients: Array) -> Iterator[Array]:

@@ -132,3 +132,13 @@ def test_a_costly_density_gets_less_effort_and_a_seed_still_fixes_it():
     assert few == as_few < many / 4
     assert costly.log_evidence == costlier.log_evidence
     assert max(abs(cheap.log_evidence), abs(costly.log_evidence), costly.mcse) < 0.005
+
+
+def test_a_costly_density_is_screened_and_wrong_draws_are_still_caught():
+    density, points, mean, _ = random_gaussian(3, draws=4000, gradient=False)
+    density.clock = lambda: 0.005 * density.calls
+    right, too_wide = (folds_of(density, mean + w * (points - mean)) for w in (1, 1.4))
+    before = density.calls
+    assert largest_imbalance(density, right).z_score < 4
+    assert density.calls - before < 3 * 4 * 2000 / 2
+    assert largest_imbalance(density, too_wide).z_score > 6
