@@ -75,13 +75,15 @@ class SparseRoot:
     def __init__(self, gaussian: Gaussian) -> None:
         self._gaussian, nested = gaussian, gaussian.nested
         self._upper = nested.factor.matrix()
-        above = sparse.triu(self._upper, 1, format="csr").tocoo()
+        above = sparse.triu(self._upper, 1, format="csr")
+        split, diagonal = len(nested.hyper), self._upper.diagonal()
         self._arrays = (
             np.r_[nested.hyper, nested.latent],
             np.ascontiguousarray(np.c_[gaussian.root.T, gaussian.root.T @ nested.shift_rates]),
-            *(len(nested.hyper) + index.astype(int) for index in above.coords),
-            above.data / self._upper.diagonal()[above.row],
-            np.r_[np.ones(len(nested.hyper)), 1 / self._upper.diagonal()],
+            np.r_[np.zeros(split), above.indptr].astype(np.uint32),
+            (split + above.indices).astype(np.uint32),
+            above.data / np.repeat(diagonal, np.diff(above.indptr)),
+            np.r_[np.ones(split), 1 / diagonal],
         )
 
     def apply(self, white: Array) -> Array:
@@ -107,7 +109,7 @@ def _apply(
     white: Array,
     places: Array,
     by_hyper: Array,
-    rows: Array,
+    row_starts: Array,
     columns: Array,
     entries: Array,
     scales: Array,
@@ -115,10 +117,11 @@ def _apply(
     """Move everything with the hyperparameters, then substitute back through the factor."""
     split, offset = len(by_hyper), np.empty(len(white))
     solved = np.dot(white[:split], by_hyper)
-    for i in range(split, len(white)):
-        solved[i] = (solved[i] + white[i]) * scales[i]
-    for k in range(len(rows) - 1, -1, -1):
-        solved[rows[k]] -= entries[k] * solved[columns[k]]
+    for i in range(len(white) - 1, split - 1, -1):
+        total = (solved[i] + white[i]) * scales[i]
+        for k in range(row_starts[i], row_starts[i + 1]):
+            total -= entries[k] * solved[columns[k]]
+        solved[i] = total
     for i, place in enumerate(places):
         offset[place] = solved[i]
     return offset
@@ -129,7 +132,7 @@ def _pull(
     gradient: Array,
     places: Array,
     by_hyper: Array,
-    rows: Array,
+    row_starts: Array,
     columns: Array,
     entries: Array,
     scales: Array,
@@ -138,10 +141,11 @@ def _pull(
     pulled = np.empty(len(gradient))
     for i, place in enumerate(places):
         pulled[i] = gradient[place]
-    for k in range(len(rows)):
-        pulled[columns[k]] -= entries[k] * pulled[rows[k]]
     for i in range(len(pulled)):
-        pulled[i] *= scales[i]
+        own = pulled[i]
+        for k in range(row_starts[i], row_starts[i + 1]):
+            pulled[columns[k]] -= entries[k] * own
+        pulled[i] = own * scales[i]
     for i, total in enumerate(np.dot(by_hyper, pulled)):
         pulled[i] = total
     return pulled
