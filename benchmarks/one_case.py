@@ -32,7 +32,7 @@ def call(title, function, *arguments, **options):
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before, start = megabytes("VmRSS"), time.perf_counter()
     result = function(*arguments, **options)
-    measured[title] = time.perf_counter() - start, megabytes("VmHWM") - before
+    measured[title] = time.perf_counter() - start, max(0, megabytes("VmHWM") - before)
     return result
 
 
