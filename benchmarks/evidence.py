@@ -74,7 +74,6 @@ def morphz(space, idata, seed):
     require("morphZ")
     import morphZ
 
-    np.random.seed(seed)  # noqa: NPY002  It takes no seed of its own.
     points = read_draws(idata, space).points.reshape(-1, space.size)
     estimates, seconds = timed(morphZ.evidence, points, at_one_point(space), show_progress=False)
     return {"log_ml": float(estimates[0][0]), "seconds": seconds}
