@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from pymc_bridge.core.density import LOG_2PI, Array, LogDensity
-from pymc_bridge.core.factor import Factor, elimination_order
+from pymc_bridge.core.elimination import Elimination, elimination_order
+from pymc_bridge.core.factor import Factor
 from pymc_bridge.core.sparsity import find_sparsity
 
 _HALVINGS = 25
@@ -43,7 +44,9 @@ class Conditional:
         size = len(found.coordinates)
         rows, columns = np.r_[found.rows, found.columns], np.r_[found.columns, found.rows]
         pattern = sparse.csc_array((np.ones(len(rows)), (rows, columns)), (size, size))
-        order, self.factor_size = elimination_order(pattern) if size else (np.empty(0, int), 0)
+        order = elimination_order(pattern) if size else np.empty(0, int)
+        self._elimination = Elimination(pattern[order][:, order])
+        self.factor_size = self._elimination.length
         self.latent = found.coordinates[order]
         self.hyper = np.setdiff1d(np.arange(density.size), self.latent)
         self.n_colours = found.n_colours
@@ -56,14 +59,10 @@ class Conditional:
             for colour in range(self.n_colours)
         ]
         # Each stored entry is the mean of the one or two differences that measure it.
-        keys, slots, counts = np.unique(
-            rank[columns] * size + rank[rows], return_inverse=True, return_counts=True
-        )
-        sources = np.tile(np.arange(len(found.rows)), 2)
-        shape = (len(keys), len(found.rows))
-        self._average = sparse.csr_array((1 / counts[slots], (slots, sources)), shape)
-        starts = np.searchsorted(keys, size * np.arange(size + 1))
-        self._pattern = sparse.csc_array((keys * 0 + 1, keys % max(size, 1), starts), (size, size))
+        places = self._elimination.places(self._rows, self._columns)
+        weights, sources = 1 / np.bincount(places)[places], np.arange(len(places))
+        shape = (self.factor_size, len(places))
+        self._average = sparse.csr_array((weights, (places, sources)), shape)
 
     def solve(
         self, starts: Array, scales: Array, tolerance: float = 1e-10, iterations: int = 100
@@ -77,7 +76,7 @@ class Conditional:
         scales = np.broadcast_to(scales, (len(points), len(self.latent))).copy()
         values, gradients = self._evaluate(points)
         tolerance = max(tolerance, 100 * self.density.epsilon)
-        entries = np.full((len(points), self._pattern.nnz), np.nan)
+        entries = np.full((len(points), self.factor_size), np.nan)
         active = np.flatnonzero(np.isfinite(values))
         converged = np.zeros(len(points), bool)
         idle = np.zeros(len(points), int)
@@ -85,7 +84,7 @@ class Conditional:
             if not len(active):
                 break
             entries[active] = self._curvature(points[active], gradients[active], scales[active])
-            factor = Factor(self._pattern, entries[active])
+            factor = Factor(self._elimination, entries[active])
             well_scaled = (np.abs(np.log(factor.scales / scales[active])) < 3).all(axis=1)
             scales[active] = factor.scales
             before = values[active]
@@ -96,7 +95,7 @@ class Conditional:
             if done.all() and len(active) == len(points):
                 return Modes(points, values, factor, converged)
             active = active[~done]
-        return Modes(points, values, Factor(self._pattern, entries), converged)
+        return Modes(points, values, Factor(self._elimination, entries), converged)
 
     def _ascend(
         self,

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import spsolve_triangular
 
+from pymc_bridge.core.compiling import compiled
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.roots import compiled
 
 _BEND = 1.5
 _SATURATION = 4.0

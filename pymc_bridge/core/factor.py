@@ -1,10 +1,14 @@
-"""Sparse factorisation of precision matrices, many of one pattern at a time."""
+"""Sparse roots of precision matrices, many of one pattern at a time."""
+
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import SuperLU, splu, spsolve_triangular
 
 from pymc_bridge.core.density import Array, chunks
+from pymc_bridge.core.elimination import Elimination
+from pymc_bridge.core.unit_upper import UnitUpper
 
 _SMALLEST_PIVOT = 1e-11
 _NEGLIGIBLE = 1e-4
@@ -12,105 +16,76 @@ _EXACT_VARIANCES = 3000
 _VARIANCE_DRAWS = 1000
 
 
-def _symmetric_lu(matrix: sparse.csc_array, ordering: str) -> SuperLU:
-    # With no pivoting, LU is LDL'. Panels of one column are 15 times faster at this sparsity.
-    options = {"SymmetricMode": True, "Equil": False}
-    return splu(matrix, ordering, diag_pivot_thresh=0, relax=1, panel_size=1, options=options)
-
-
-def elimination_order(pattern: sparse.csc_array) -> tuple[Array, int]:
-    """Order a symmetric pattern to keep its factor sparse. Return the factor's size too."""
-    degree = np.diff(pattern.indptr)
-    dominant = sparse.csc_array(pattern.astype(bool) + sparse.diags_array(degree + 1.0))
-    # Minimum degree is quadratic in rows that touch everything, and would put them last anyway.
-    dense = degree > 10 * np.sqrt(len(degree))
-    order = np.flatnonzero(~dense)
-    if len(order):
-        order = order[np.argsort(_symmetric_lu(dominant[order][:, order], "MMD_AT_PLUS_A").perm_c)]
-    order = np.r_[order, np.flatnonzero(dense)]
-    return order, _symmetric_lu(dominant[order][:, order], "NATURAL").L.nnz
-
-
-def _decompose(
-    pattern: sparse.csc_array, entries: Array
-) -> tuple[sparse.csc_array, sparse.csc_array, Array] | None:
-    """Return the block-diagonal matrix of a batch, its L and its pivots; None at a zero pivot."""
-    count, size = len(entries), pattern.shape[0]
-    offsets = np.arange(count)[:, None]
-    indices = (pattern.indices + size * offsets).ravel()
-    indptr = np.r_[(pattern.indptr[:-1] + pattern.nnz * offsets).ravel(), entries.size]
-    matrix = sparse.csc_array((entries.ravel(), indices, indptr), (count * size,) * 2)
-    if not size:
-        return matrix, matrix, np.ones((count, 0))
-    try:
-        lu = _symmetric_lu(matrix, "NATURAL")
-    except RuntimeError:
-        return None
-    lower, pivots = lu.L, lu.U.diagonal().reshape(count, size)
-    lower.sort_indices()
-    sound = (lu.perm_r == np.arange(count * size)).all() and np.isfinite(pivots).all()
-    return (matrix, lower, pivots) if sound else None
-
-
 class Factor:
-    """Roots R, with R'R = H, of a batch of matrices H whose `entries` fill one `pattern`.
+    """Roots R, with R'R = H, of the matrices H that the rows of `entries` store.
 
     Methods take one row for each matrix, or any number of rows if there is one matrix.
     Where H is not positive definite, `definite` is false and the root is that of a positive
     definite neighbour, which still gives an uphill Newton step and a valid proposal.
     """
 
-    def __init__(self, pattern: sparse.csc_array, entries: Array) -> None:
-        size = pattern.shape[0]
-        columns = np.repeat(np.arange(size), np.diff(pattern.indptr))
-        on_diagonal = pattern.indices == columns
+    def __init__(self, elimination: Elimination, entries: Array) -> None:
         finite = np.isfinite(entries)
-        diagonal = np.abs(np.where(finite, entries, 0)[:, on_diagonal])
-        self.scales = np.where(diagonal > 1e-280, diagonal, 1.0) ** -0.5
+        diagonal, upper = np.hsplit(np.where(finite, entries, 0), [elimination.size])
+        self.scales = np.where(np.abs(diagonal) > 1e-280, np.abs(diagonal), 1.0) ** -0.5
         with np.errstate(all="ignore"):
-            scaled = entries * self.scales[:, pattern.indices] * self.scales[:, columns]
-        scaled = np.nan_to_num(scaled).clip(-1e6, 1e6)
+            for ends in (elimination.rows, elimination.columns):
+                upper = upper * self.scales.take(ends, axis=1)
         # Rounding-sized and uneven, so that no pivot is exactly zero. It cannot pass for definite.
-        scaled[:, on_diagonal] += np.linspace(1e-14, 1e-13, size)
+        jitter = np.linspace(1e-14, 1e-13, elimination.size)
+        pivots = np.ascontiguousarray(diagonal * self.scales**2 + jitter)
+        upper = np.ascontiguousarray(upper.clip(-1e6, 1e6))
+        elimination.run(pivots, upper)
 
-        parts = _decompose(pattern, scaled)
-        if parts is None:
-            # One hopeless matrix must not change the result for the others.
-            hopeless = np.array([_decompose(pattern, row[None]) is None for row in scaled])
-            scaled[hopeless], finite[hopeless] = on_diagonal, False
-            parts = _decompose(pattern, scaled)
-        assert parts is not None
-        self._matrix, self._lower, pivots = parts
-        self.definite = finite.all(axis=1) & (pivots > _SMALLEST_PIVOT).all(axis=1)
+        hopeless = ~(np.isfinite(pivots) & (pivots != 0)).all(axis=1)
+        pivots[hopeless], upper[hopeless] = 1, 0
+        self.definite = finite.all(axis=1) & ~hopeless & (pivots > _SMALLEST_PIVOT).all(axis=1)
+        owners = np.arange(len(entries))
+        self._upper = UnitUpper(elimination.starts, elimination.columns, upper, owners)
         self._roots = np.sqrt(np.maximum(np.abs(pivots), _SMALLEST_PIVOT))
-        self.log_diagonal = np.log(self._roots / self.scales)
-        self.log_det = self.log_diagonal.sum(axis=1)
+
+    @property
+    def log_diagonal(self) -> Array:
+        return np.log(self._roots / self.scales)
+
+    @property
+    def log_det(self) -> Array:
+        return self.log_diagonal.sum(axis=1)
+
+    def take(self, matrices: Array) -> "Factor":
+        """Return these of the batch, without copying their entries. One matrix serves all."""
+        if len(self.scales) == 1:
+            return self
+        taken = copy(self)
+        taken.scales, taken._roots = self.scales[matrices], self._roots[matrices]
+        taken.definite = self.definite[matrices]
+        taken._upper = replace(self._upper, owners=self._upper.owners[matrices])
+        return taken
 
     def whiten(self, offsets: Array) -> Array:
         """Return R x."""
-        return self._roots * self._rows(
-            self._lower.T @ self._columns(offsets / self.scales), offsets
-        )
+        return self._roots * self._upper.times(offsets / self.scales)
 
     def colour(self, white: Array) -> Array:
         """Return the x that solves R x = u."""
-        return self.scales * self._solve(self._lower.T, white / self._roots, lower=False)
+        return self.scales * self._upper.solve(white / self._roots)
 
     def pull(self, gradients: Array) -> Array:
         """Turn gradients with respect to x into gradients with respect to R x."""
-        return self._solve(self._lower, gradients * self.scales, lower=True) / self._roots
+        return self._upper.solve(gradients * self.scales, transposed=True) / self._roots
 
     def matrix(self) -> sparse.csc_array:
         """Return R itself, for one matrix."""
         left, right = sparse.diags_array(self._roots[0]), sparse.diags_array(1 / self.scales[0])
-        return sparse.csc_array(left @ self._lower.T @ right)
+        unit = sparse.eye_array(self.scales.size) + self._above_diagonal()
+        return sparse.csc_array(left @ unit @ right)
 
     def inverses(self, most: int) -> sparse.csr_array | None:
         """Return every inverse of R, less its negligible entries, as one block-diagonal matrix.
 
         Give up, with None, if they hold more than `most` entries each.
         """
-        size, upper = self.scales.shape[1], sparse.triu(self._lower.T, 1, format="coo")
+        size, upper = self.scales.shape[1], self._above_diagonal()
         inverse = sparse.eye_array(self.scales.size, format="csr")
         # Join the inverses of neighbouring diagonal blocks, doubling their size each time.
         levels = np.frexp((upper.row % size) ^ (upper.col % size))[1]
@@ -139,18 +114,15 @@ class Factor:
         rng = np.random.default_rng(0)
         for part in chunks(_VARIANCE_DRAWS, size):
             white = rng.standard_normal((len(range(_VARIANCE_DRAWS)[part]), size))
-            draws = self.colour(white) / self.scales
-            total += ((draws - (self._matrix @ draws.T).T) ** 2).sum(axis=0)
+            slopes = self._upper.times(self._roots * white, transposed=True)
+            total += ((self.colour(white) / self.scales - slopes) ** 2).sum(axis=0)
         return self.scales[0] ** 2 * (1 + total / _VARIANCE_DRAWS)
 
-    def _solve(self, triangle: sparse.sparray, rows: Array, lower: bool) -> Array:
-        if not rows.size:
-            return rows
-        columns = self._columns(rows)
-        return self._rows(spsolve_triangular(triangle, columns, lower, unit_diagonal=True), rows)
-
-    def _columns(self, rows: Array) -> Array:
-        return rows.T if len(self.scales) == 1 else rows.reshape(-1, 1)
-
-    def _rows(self, columns: Array, like: Array) -> Array:
-        return columns.T.reshape(like.shape)
+    def _above_diagonal(self) -> sparse.coo_array:
+        """Return the batch's unit factors, less their diagonals, as one block-diagonal matrix."""
+        upper, size = self._upper, self.scales.shape[1]
+        offsets = size * np.arange(len(self.scales))[:, None]
+        rows = np.repeat(np.arange(size), np.diff(upper.starts))
+        places = (rows + offsets).ravel(), (upper.columns + offsets).ravel()
+        entries = upper.entries[upper.owners].ravel()
+        return sparse.coo_array((entries, places), (self.scales.size,) * 2)

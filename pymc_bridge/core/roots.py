@@ -1,22 +1,14 @@
 """Square roots R of a covariance, for one vector at a time: what a sampler needs of a metric."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from pymc_bridge.core.approximation import Gaussian
+from pymc_bridge.core.compiling import compiled
 from pymc_bridge.core.density import Array
-
-
-def compiled(function: Any) -> Any:
-    """Compile a loop that runs at every leapfrog step, once for each installation."""
-    try:
-        return numba.njit(function, cache=True, error_model="numpy")
-    except RuntimeError:  # Nowhere to write a cache, as in a read-only container.
-        return numba.njit(function, error_model="numpy")
 
 
 class Root(Protocol):

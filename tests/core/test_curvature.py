@@ -6,6 +6,7 @@ from scipy import sparse
 from targets import density_of, flat, funnel, gaussian, random_gaussian
 
 from pymc_bridge.core.conditional import Conditional
+from pymc_bridge.core.elimination import Elimination
 from pymc_bridge.core.factor import Factor
 from pymc_bridge.core.modes import fit_at, search_modes
 from pymc_bridge.core.sparsity import find_sparsity
@@ -43,15 +44,15 @@ def test_variances_of_a_large_chain_are_estimated_without_inverting_it():
     size, rho = 4000, 0.8
     diagonal = np.r_[1, np.full(size - 2, 1 + rho**2), 1]
     matrix = sparse.diags_array([diagonal, -rho, -rho], offsets=[0, 1, -1], shape=(size, size))
-    matrix = sparse.csc_array(matrix)
-    ratios = Factor(matrix, matrix.data[None]).variances() * (1 - rho**2)
+    entries = np.r_[diagonal, np.full(size - 1, -rho)]
+    ratios = Factor(Elimination(matrix), entries[None]).variances() * (1 - rho**2)
     assert np.abs(ratios - 1).max() < 0.2
     assert ratios.mean() == pytest.approx(1, abs=0.01)
 
 
 def test_a_hopeless_matrix_leaves_its_batch_alone():
-    pattern = sparse.csc_array(np.ones((2, 2)))
-    factor = Factor(pattern, np.array([[4, 0, 0, 9], [np.nan] * 4, [1, 2, 2, 1], [1, 1, 1, 1]]))
+    elimination = Elimination(sparse.csc_array(np.ones((2, 2))))
+    factor = Factor(elimination, np.array([[4, 9, 0], [np.nan] * 3, [1, 1, 2], [1, 1, 1]]))
     assert factor.definite.tolist() == [True, False, False, False]
     assert factor.log_det[0] == pytest.approx(np.log(6))
 
