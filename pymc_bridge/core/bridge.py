@@ -7,7 +7,7 @@ from scipy import optimize, special, stats
 
 from pymc_bridge.core.density import Array
 from pymc_bridge.core.mcmc import tail_index, variance_of_mean
-from pymc_bridge.core.proposals import Ratios
+from pymc_bridge.core.ratios import Ratios
 
 _QUANTILES = 200
 _PROPOSAL_WORTH = np.array([1, 6, 36, 216])

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.linalg import spsolve_triangular
 
+from pymc_bridge.core.approximation import Gaussian
 from pymc_bridge.core.compiling import compiled
 from pymc_bridge.core.density import Array
+from pymc_bridge.core.nested import Frame, NestedMap
+from pymc_bridge.core.unit_upper import UnitUpper
 
 _BEND = 1.5
 _SATURATION = 4.0
@@ -41,7 +42,7 @@ class Skew(NamedTuple):
 
 
 class Shears(NamedTuple):
-    """Strictly upper triangular matrices of one pattern. Each row of `entries` fills one."""
+    """Strictly upper triangular matrices of one pattern, by rows. Each of `entries` fills one."""
 
     rows: Array
     columns: Array
@@ -73,13 +74,34 @@ class Curve:
         )
 
     def straighten(self, bent: Array) -> Array:
-        hyper, latent = np.split(bent, [len(self.skew.slope)])
-        size, (rows, columns, entries) = len(latent), self.shears
-        parts = features(hyper, self.knots)[0] @ self.weights
-        shift, log_stretch, amounts = np.split(parts, [size, 2 * size])
-        shear = sparse.csr_array((amounts @ entries, (rows, columns)), (size, size))
-        scaled = spsolve_triangular(shear, latent - shift, False, unit_diagonal=True)
-        return np.r_[self.skew.invert(hyper), scaled / np.exp(log_stretch)]
+        hyper, latent = np.hsplit(bent[None], [len(self.skew.slope)])
+        shift, log_stretch, shear = self.parts(hyper)
+        return np.c_[self.skew.invert(hyper), shear.solve(latent - shift) / np.exp(log_stretch)][0]
+
+    def parts(self, hyper: Array) -> tuple[Array, Array, UnitUpper]:
+        """Return the shift, the log stretch and I + shear, for each row of `hyper`."""
+        rows, columns, entries = self.shears
+        size = (self.weights.shape[1] - len(entries)) // 2
+        design = np.array([features(row, self.knots)[0] for row in np.ascontiguousarray(hyper)])
+        shift, log_stretch, amounts = np.hsplit(design @ self.weights, [size, 2 * size])
+        starts, owners = np.searchsorted(rows, range(size + 1)), np.arange(len(hyper))
+        return shift, log_stretch, UnitUpper(starts, columns, amounts @ entries, owners)
+
+
+class CurvedMap(NestedMap):
+    """A curve as a nested map of parameter vectors. It takes no density calls."""
+
+    def __init__(self, gaussian: Gaussian, curve: Curve) -> None:
+        self.hyper, self.latent = gaussian.nested.hyper, gaussian.nested.latent
+        self.width = len(gaussian.mode) + len(curve.shears.rows)
+        self._linear, self._root, self._curve = gaussian.nested, gaussian.root, curve
+
+    def frame(self, hyper: Array) -> Frame:
+        linear = self._linear
+        change = hyper - linear.anchor[self.hyper]
+        shift, log_stretch, shear = self._curve.parts(np.linalg.solve(self._root, change.T).T)
+        shift = shift + change @ linear.shift_rates
+        return Frame(linear.anchor[None, self.latent], linear.factor, shift, log_stretch, shear)
 
 
 @compiled

@@ -13,7 +13,7 @@ from pymc_bridge.core.density import Array
 from pymc_bridge.core.nested import NewtonMap
 
 _MAX_HYPER, _MAX_LATENT = 10, 25_000
-_MAX_CALLS, _MAX_FACTOR_SIZE = 15_000, 200_000
+_MAX_FACTOR_SIZE = 200_000
 _MAX_SHEAR = 40_000  # entries
 _SHEAR_RANK = 8
 _KNOTS, _FINE_KNOTS = np.array([-5.0, -2.5, 0.0, 2.5]), np.arange(-9.0, 4.0, 1.5)
@@ -22,13 +22,12 @@ _PROFILE = np.array([-6.0, -3.0, -1.5, 1.5, 3.0, 6.0])
 _REACH = 9.0  # how far below its peak the marginal may be at a design point
 
 
-def can_curve(conditional: Conditional) -> bool:
+def can_curve(conditional: Conditional, most_solves: float) -> bool:
     hyper, latent = len(conditional.hyper), len(conditional.latent)
     if not (0 < hyper <= _MAX_HYPER and 0 < latent <= _MAX_LATENT):
         return False
     solves = 2 * _basis(hyper)[1] + (4 + len(_PROFILE)) * hyper
-    cheap = solves * (conditional.n_colours + 3) < _MAX_CALLS
-    return cheap and conditional.factor_size < _MAX_FACTOR_SIZE
+    return solves < most_solves and conditional.factor_size < _MAX_FACTOR_SIZE
 
 
 def fit_curve(conditional: Conditional, gaussian: Gaussian) -> Curve | None:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 
 from pymc_bridge.core.mcmc import tail_index, variance_of_mean
-from pymc_bridge.core.proposals import Ratios
+from pymc_bridge.core.ratios import Ratios
 
 MIN_DRAWS_INSIDE = 10
 

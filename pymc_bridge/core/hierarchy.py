@@ -44,7 +44,7 @@ def integrated_blocks(density: LogDensity, point: Array, hierarchy: Hierarchy) -
     blocks = list(hierarchy.latent)
     outside: list[Array] = []
     for effect in hierarchy.effects:
-        gaussian = _is_quadratic(density, point, np.concatenate([*blocks, effect]))
+        gaussian = is_quadratic(density, point, np.concatenate([*blocks, effect]))
         (blocks if gaussian else outside).append(effect)
     outside.sort(key=len)
     while outside and sum(len(block) for block in (*hierarchy.hyper, *outside)) > _FEW_HYPER:
@@ -52,7 +52,7 @@ def integrated_blocks(density: LogDensity, point: Array, hierarchy: Hierarchy) -
     return blocks
 
 
-def _is_quadratic(density: LogDensity, point: Array, coordinates: Array) -> bool:
+def is_quadratic(density: LogDensity, point: Array, coordinates: Array) -> bool:
     rng = np.random.default_rng(0)
     points = np.tile(point, (3, 1))
     points[:, coordinates] += np.outer([1, 2, 3], rng.normal(0, 0.1, len(coordinates)))

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from pymc_bridge.core.compiling import compiled
 from pymc_bridge.core.density import Array, chunks
 
 _STEP = 0.125
 _KNOTS = np.arange(-40, 41) * _STEP
 _GRID = np.sinh(np.linspace(-4.2, 4.2, 281))
 _SATURATION = 6.0
+_EXTRAPOLATION = 1.0  # how far past the draws a fit with no noise is followed
 _AUTOCORRELATION = 3  # draws per effective draw, only to judge how noisy a fit is
 
 
@@ -21,23 +23,37 @@ class Marginals:
     quantiles: Array
 
     def standardise(self, points: Array) -> tuple[Array, Array]:
-        first = np.arange(len(self.quantiles)) * len(_KNOTS)
-        cell = np.zeros(points.shape, np.intp)
-        for jump in (64, 32, 16, 8, 4, 2, 1):
-            ahead = np.minimum(cell + jump, len(_KNOTS) - 2)
-            cell = np.where(self.quantiles.take(first + ahead) <= points, ahead, cell)
-        left, slope = self._lines(cell)
-        return _KNOTS[cell] + (points - left) / slope, -np.log(slope).sum(axis=1)
+        return self._mapped(points, to_white=True)
 
     def locate(self, white: Array) -> tuple[Array, Array]:
-        cell = np.nan_to_num((white - _KNOTS[0]) / _STEP).clip(0, len(_KNOTS) - 2).astype(np.intp)
-        left, slope = self._lines(cell)
-        return left + slope * (white - _KNOTS[cell]), -np.log(slope).sum(axis=1)
+        return self._mapped(white, to_white=False)
 
-    def _lines(self, cell: Array) -> tuple[Array, Array]:
-        index = cell + np.arange(len(self.quantiles)) * len(_KNOTS)
-        left = self.quantiles.take(index)
-        return left, (self.quantiles.take(index + 1) - left) / _STEP
+    def _mapped(self, rows: Array, to_white: bool) -> tuple[Array, Array]:
+        values, slopes = np.array(rows, float, order="C"), np.empty(rows.shape)
+        _interpolate(values, slopes, self.quantiles, to_white)
+        return values, -np.log(slopes, out=slopes).sum(axis=1)
+
+
+@compiled
+def _interpolate(values: Array, slopes: Array, quantiles: Array, to_white: bool) -> None:
+    """Map `values` in place, along the outermost lines beyond the knots."""
+    last = len(_KNOTS) - 2
+    for i in range(len(quantiles)):
+        knots = quantiles[i]
+        for n in range(len(values)):
+            value = values[n, i]
+            # The map is close to the identity, so the search for a cell starts almost there.
+            guess = (value - _KNOTS[0]) / _STEP
+            cell = int(min(guess, last)) if guess > 0 else 0
+            while to_white and cell < last and knots[cell + 1] <= value:
+                cell += 1
+            while to_white and cell > 0 and knots[cell] > value:
+                cell -= 1
+            slopes[n, i] = slope = (knots[cell + 1] - knots[cell]) / _STEP
+            if to_white:
+                values[n, i] = _KNOTS[cell] + (value - knots[cell]) / slope
+            else:
+                values[n, i] = knots[cell] + slope * (value - _KNOTS[cell])
 
 
 def marginals_from_scores(white: Array, gradients: Array) -> Marginals:
@@ -63,9 +79,11 @@ def _integrate(white: Array, gradients: Array) -> Array:
     keep = (1 - _AUTOCORRELATION * basis.shape[1] * noise / explained).clip(0, 1)
 
     low, high = white.min(axis=1, keepdims=True), white.max(axis=1, keepdims=True)
-    seen = _GRID.clip(low, high)
+    # Among thousands of coordinates, every draw has some that lie past all the fitted ones.
+    trusted = _EXTRAPOLATION * keep[:, None] ** 4
+    seen = _GRID.clip(low - trusted, high + trusted)
     score = keep[:, None] * (weights.mT @ _basis(seen))[:, 0] - seen
-    # Beyond the draws, go on decaying: like a normal if it was one, and at least exponentially.
+    # Further out, go on decaying: like a normal if it was one, and at least exponentially.
     score -= (_GRID - seen) * (-score * seen / (seen**2 + 1e-9)).clip(0, 1) ** 2
     score = np.where(high < _GRID, np.minimum(score, -0.5), score)
     score = np.where(low > _GRID, np.maximum(score, 0.5), score)

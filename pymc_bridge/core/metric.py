@@ -22,6 +22,7 @@ _STRAIGHT_HYPER = 0.15
 _ROUGH = 1.0
 # A curve or a rough fit is least exact in the tails, where the usual step gives divergences.
 _USUAL_ACCEPT, _CAREFUL_ACCEPT, _STIFF_ACCEPT = 0.8, 0.88, 0.95
+_CURVE_CALLS = 15_000
 _TAIL = 4.5  # standard deviations
 
 
@@ -66,7 +67,8 @@ def choose_metric(
     full = _measured(full, float(errors.mean()))
     if request == "dense":
         return full
-    if request == "auto" and conditional and can_curve(conditional):
+    most_solves = _CURVE_CALLS / (conditional.n_colours + 3) if conditional else 0
+    if request == "auto" and conditional and can_curve(conditional, most_solves):
         # A funnel shows in the hyperparameters' gradients, to which every latent value adds.
         split = len(conditional.hyper)
         if errors[:split].max() > _STRAIGHT_HYPER:

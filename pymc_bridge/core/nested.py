@@ -1,7 +1,8 @@
 """Maps that straighten a hierarchical posterior: latent values z to u = R(h) (z - mode(h))."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -9,22 +10,47 @@ from scipy import special
 from pymc_bridge.core.conditional import Conditional, Modes
 from pymc_bridge.core.density import Array, chunks
 from pymc_bridge.core.factor import Factor
+from pymc_bridge.core.unit_upper import IDENTITY, UnitUpper
 
 _LARGEST_LOG_STRETCH = 8.0
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Where the latent values lie for a batch of h: z = centre + R^-1 (shift + stretch * u)."""
+    """Where the latent values lie for a batch of h: z = centre + R^-1 (shift + shear stretch u).
+
+    An array with one row stands for the whole batch.
+    """
 
     centre: Array
     factor: Factor
     shift: Array
     log_stretch: Array
+    shear: UnitUpper = IDENTITY
 
-    @property
-    def log_det(self) -> Array:
-        return self.factor.log_det - self.log_stretch.sum(axis=1)
+
+class _Rows:
+    """A frame, applied to rows of which `owners` gives each one's place in its batch."""
+
+    def __init__(self, frame: Frame, owners: Array) -> None:
+        def spread(array: Array) -> Array:
+            return array if len(array) in (1, len(owners)) else array[owners]
+
+        self._centre, self._shift = spread(frame.centre), spread(frame.shift)
+        self._stretch = spread(np.exp(frame.log_stretch))
+        self._factor, self._shear = frame.factor.take(owners), replace(frame.shear, owners=owners)
+        self.log_det = spread(frame.factor.log_det - frame.log_stretch.sum(axis=1))
+
+    def straighten(self, latent: Array) -> Array:
+        white = self._factor.whiten(latent - self._centre)
+        return self._shear.solve(white - self._shift) / self._stretch
+
+    def locate(self, straight: Array) -> Array:
+        white = self._shift + self._shear.times(self._stretch * straight)
+        return self._centre + self._factor.colour(white)
+
+    def pull(self, gradients: Array) -> Array:
+        return self._shear.times(self._factor.pull(gradients), transposed=True) * self._stretch
 
 
 class NestedMap(ABC):
@@ -44,26 +70,29 @@ class NestedMap(ABC):
         """Return (h, u), the log Jacobian determinant, and the gradients with respect to u."""
         straight, log_det = np.empty_like(points), np.empty(len(points))
         pulled = np.empty((len(points), 0 if gradients is None else len(self.latent)))
-        for part in chunks(len(points), self.width):
-            hyper = points[part, self.hyper]
-            frame = self.frame(hyper)
-            stretch = np.exp(frame.log_stretch)
-            white = frame.factor.whiten(points[part, self.latent] - frame.centre)
-            straight[part] = np.c_[hyper, (white - frame.shift) / stretch]
-            log_det[part] = frame.log_det
+        hyper, latent = np.hsplit(straight, [len(self.hyper)])
+        hyper[:] = points[:, self.hyper]
+        for part, rows in self._frames(hyper):
+            latent[part] = rows.straighten(points[part].take(self.latent, axis=1))
+            log_det[part] = rows.log_det
             if gradients is not None:
-                pulled[part] = frame.factor.pull(gradients[part, self.latent]) * stretch
+                pulled[part] = rows.pull(gradients[part].take(self.latent, axis=1))
         return straight, log_det, pulled
 
     def locate(self, straight: Array) -> tuple[Array, Array]:
-        points, log_det = np.empty_like(straight), np.empty(len(straight))
-        for part in chunks(len(straight), self.width):
-            hyper, white = np.hsplit(straight[part], [len(self.hyper)])
-            frame = self.frame(hyper)
-            offsets = frame.factor.colour(frame.shift + np.exp(frame.log_stretch) * white)
-            points[part, self.hyper], points[part, self.latent] = hyper, frame.centre + offsets
-            log_det[part] = frame.log_det
-        return points, log_det
+        points, log_det = straight.astype(float), np.empty(len(straight))
+        hyper, latent = np.hsplit(points, [len(self.hyper)])
+        for part, rows in self._frames(hyper):
+            latent[part], log_det[part] = rows.locate(latent[part]), rows.log_det
+        return points.take(np.argsort(np.r_[self.hyper, self.latent]), axis=1), log_det
+
+    def _frames(self, hyper: Array) -> Iterator[tuple[slice, _Rows]]:
+        """Neighbouring rows with the same h share one frame."""
+        is_new = np.r_[True, (hyper[1:] != hyper[:-1]).any(axis=1)][: len(hyper)]
+        firsts, owners = np.flatnonzero(is_new), np.cumsum(is_new) - 1
+        for batch in chunks(len(firsts), self.width):
+            part = slice(*np.searchsorted(owners, [batch.start, batch.stop]))
+            yield part, _Rows(self.frame(hyper[firsts[batch]]), owners[part] - batch.start)
 
 
 class LinearisedMap(NestedMap):
@@ -102,7 +131,7 @@ class LinearisedMap(NestedMap):
             -_LARGEST_LOG_STRETCH, _LARGEST_LOG_STRETCH
         )
         shift = change @ self.shift_rates * special.exprel(log_stretch)
-        return Frame(self.anchor[self.latent], self.factor, shift, log_stretch)
+        return Frame(self.anchor[None, self.latent], self.factor, shift, log_stretch)
 
 
 class NewtonMap(NestedMap):

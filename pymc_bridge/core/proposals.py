@@ -1,13 +1,11 @@
-"""Cross-fitted proposals, and the density ratios that the estimators work from."""
+"""Proposals, each fitted to all the draws but those that it will be evaluated on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
-from scipy.stats import qmc
 
-from pymc_bridge.core.density import Array, LogDensity, chunks, evenly
+from pymc_bridge.core.density import Array, evenly
 from pymc_bridge.core.marginals import marginals_from_scores
 from pymc_bridge.core.nested import NestedMap
 from pymc_bridge.core.score_fit import fit_moments, fit_scores
@@ -15,9 +13,7 @@ from pymc_bridge.core.transport import Chain, HeavyTails, Split, Transport, log_
 from pymc_bridge.core.triangular import MAX_TRIANGULAR, fit_triangular
 
 FOLDS = 4
-REPLICATES = 8
 MAX_DENSE = 1500
-_QUASI_RANDOM_COORDINATES = 48
 
 
 @dataclass(frozen=True)
@@ -48,12 +44,18 @@ class Folds:
 class Proposal:
     """One transport for each fold, fitted without that fold's draws.
 
-    The first `uncertain` white coordinates rest on the draws alone, and not on curvature.
+    The first `uncertain` white coordinates rest on the draws alone, and not on curvature. The first
+    `held` stay as they are in a mirror image, and up to `most_repeats` draws may share them.
     """
 
     name: str
     transports: tuple[Transport, ...]
     uncertain: int
+    held: int = 0
+    most_repeats: int = 1
+
+    def mirror(self, white: Array) -> Array:
+        return white * np.where(np.arange(white.shape[1]) < self.held, 1.0, -1.0)
 
     def with_heavy_tails(self, mismatch: float) -> "Proposal":
         """Reach past the draws, at the price of a few times the mismatch that there already is.
@@ -65,21 +67,6 @@ class Proposal:
         added = np.clip(4 * mismatch, 1e-9, 0.1 if self.uncertain <= 8 else 0.02)
         tails = HeavyTails(self.uncertain, max(4, self.uncertain / np.sqrt(2 * added)))
         return replace(self, transports=tuple(Chain((t, tails)) for t in self.transports))
-
-
-@dataclass(frozen=True)
-class Ratios:
-    """Log ratios of the posterior to the proposal, at points from both.
-
-    The last axis of `posterior` (fold, draw, 2) and `proposal` (fold, replicate, draw, 2) holds
-    a point and its mirror image. The radii are squared distances from the proposal's centre.
-    """
-
-    posterior: Array
-    proposal: Array
-    posterior_radius: Array
-    proposal_radius: Array
-    size: int
 
 
 def score_proposal(folds: Folds, ridge: float | None) -> Proposal:
@@ -99,8 +86,12 @@ def curved_proposal(folds: Folds) -> Proposal:
     return Proposal("curved fit", fits, folds.points.shape[-1])
 
 
-def nested_proposal(name: str, folds: Folds, nested: NestedMap) -> Proposal:
-    """Straighten the draws, then fit what is left of the latent values, then the rest."""
+def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: bool) -> Proposal:
+    """Straighten the draws, then fit what is left of the latent values, then the rest.
+
+    The skew of `skewed` latent values changes with h, so it cancels only in a mirror that holds h.
+    That leaves the skew of h itself to the curved fit.
+    """
     size, split = folds.points.shape[-1], len(nested.hyper)
     flat = folds.points.reshape(-1, size), folds.gradients.reshape(-1, size)
     straight, log_det, pulled = nested.straighten(*flat)
@@ -115,7 +106,8 @@ def nested_proposal(name: str, folds: Folds, nested: NestedMap) -> Proposal:
         return Chain((nested, Split(split, _from_values(points[kept, :split], marginal), latent)))
 
     straightened = Folds.cut(straight, folds.log_density.ravel() - log_det, pulled)
-    return Proposal(name, _cross_fit(straightened, fit), split)
+    held = split if skewed and split <= MAX_TRIANGULAR else 0
+    return Proposal(name, _cross_fit(straightened, fit), split, held)
 
 
 def _cross_fit(
@@ -141,46 +133,3 @@ def _from_values(points: Array, log_density: Array) -> Transport:
     if points.shape[1] > MAX_TRIANGULAR:
         return affine
     return Chain((affine, fit_triangular(affine.standardise(points)[0], log_density)))
-
-
-def measure_ratios(
-    density: LogDensity, proposal: Proposal, folds: Folds, pairs: int, rng: np.random.Generator
-) -> Ratios:
-    """Evaluate each fold under its own transport, and `pairs` mirrored draws from the proposal."""
-    length, per_replicate = folds.points.shape[1], pairs // (FOLDS * REPLICATES)
-    posterior, posterior_radius = np.empty((FOLDS, length, 2)), np.empty((FOLDS, length))
-    proposed = np.empty((FOLDS, REPLICATES * per_replicate, 2))
-    proposed_radius = np.empty(proposed.shape[:2])
-
-    def ratio(transport: Transport, white: Array) -> Array:
-        points, log_det = transport.locate(white)
-        return density.values(points) - log_det - log_standard_normal(white)
-
-    with np.errstate(all="ignore"):
-        for fold, transport in enumerate(proposal.transports):
-            for part in chunks(length, density.size, 250_000):
-                white, log_det = transport.standardise(folds.points[fold, part])
-                own = folds.log_density[fold, part] - log_det - log_standard_normal(white)
-                posterior[fold, part] = np.c_[own, ratio(transport, -white)]
-                posterior_radius[fold, part] = (white**2).sum(axis=1)
-            leading = _quasi_normal(per_replicate, density.size, rng)
-            for part in chunks(len(leading), density.size, 250_000):
-                rest = rng.standard_normal((len(leading[part]), density.size - leading.shape[1]))
-                white = np.c_[leading[part], rest]
-                proposed[fold, part] = ratio(transport, np.r_[white, -white]).reshape(2, -1).T
-                proposed_radius[fold, part] = (white**2).sum(axis=1)
-    shape = (FOLDS, REPLICATES, per_replicate)
-    return Ratios(
-        posterior,
-        proposed.reshape(*shape, 2),
-        posterior_radius,
-        proposed_radius.reshape(shape),
-        density.size,
-    )
-
-
-def _quasi_normal(count: int, size: int, rng: np.random.Generator) -> Array:
-    """Stack independently scrambled Sobol sets, whose spread gives an honest error."""
-    size = min(size, _QUASI_RANDOM_COORDINATES)
-    unit = np.vstack([qmc.Sobol(size, rng=rng).random(count) for _ in range(REPLICATES)])
-    return special.ndtri(unit + 2.0**-31)

@@ -40,6 +40,9 @@ class UnitUpper:
         return result
 
 
+IDENTITY = UnitUpper(*np.empty((4, 0)))
+
+
 @compiled
 def _sweep(
     vectors: Array,

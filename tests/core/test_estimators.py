@@ -10,7 +10,8 @@ from pymc_bridge.core.bridge import estimate_bridge, solve_bridge
 from pymc_bridge.core.density import LOG_2PI
 from pymc_bridge.core.harmonic import estimate_harmonic
 from pymc_bridge.core.planner import run_bridge
-from pymc_bridge.core.proposals import measure_ratios, moment_proposal
+from pymc_bridge.core.proposals import moment_proposal
+from pymc_bridge.core.ratios import measure_ratios
 
 TAUS = (0.1, 0.3, 0.5, 0.7, 0.9)
 

@@ -1,0 +1,171 @@
+"""The proposals that apply to a posterior, fitted one at a time and tried on a short pilot."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_bridge.core import proposals
+from pymc_bridge.core.approximation import Gaussian
+from pymc_bridge.core.bridge import estimate_bridge
+from pymc_bridge.core.conditional import Conditional
+from pymc_bridge.core.curve import CurvedMap
+from pymc_bridge.core.curve_fit import can_curve, fit_curve
+from pymc_bridge.core.density import LogDensity
+from pymc_bridge.core.hierarchy import MAX_HYPER, Hierarchy, is_quadratic
+from pymc_bridge.core.modes import build_conditional
+from pymc_bridge.core.nested import LinearisedMap, NestedMap, NewtonMap
+from pymc_bridge.core.proposals import MAX_DENSE, Folds, Proposal
+from pymc_bridge.core.ratios import measure_ratios
+from pymc_bridge.core.score_fit import fit_moments
+from pymc_bridge.core.triangular import MAX_TRIANGULAR
+from pymc_bridge.errors import FitError
+
+FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
+_PILOT_PAIRS = 256
+_NEWTON_FIT_DRAWS = 1000
+_NEWTON_REPEATS = 8
+_COSTLY_DENSE_FIT, _LARGE = 300, 2000  # parameters
+_MANY_COLOURS = 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`pairs` is the size of a first round, set by counts so that a seed fixes the result."""
+
+    proposal: Proposal
+    mismatch: float
+    pairs: int
+    seconds_per_pair: float
+
+    @property
+    def expected_mcse(self) -> float:
+        return float(np.sqrt(self.mismatch / self.pairs))
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """The nested Gaussian at the draws' median, and what one conditional solve costs."""
+
+    conditional: Conditional
+    gaussian: Gaussian
+    is_exact: bool
+    seconds_per_solve: float
+
+    @property
+    def linearised(self) -> LinearisedMap:
+        return self.gaussian.nested
+
+    def newton(self, seconds: float) -> NewtonMap | None:
+        """Return None if a fit, a pilot and the smallest round would take twice this long."""
+        solves = _NEWTON_FIT_DRAWS + 4 * (_PILOT_PAIRS + FEWEST_PAIRS)
+        affordable = solves * self.seconds_per_solve < 2 * seconds
+        return NewtonMap(self.conditional, self.linearised) if affordable else None
+
+    def curved(self, seconds: float) -> CurvedMap | None:
+        if not can_curve(self.conditional, most_solves=seconds / 4 / self.seconds_per_solve):
+            return None
+        curve = fit_curve(self.conditional, self.gaussian)
+        return None if curve is None else CurvedMap(self.gaussian, curve)
+
+
+def find_nesting(density: LogDensity, folds: Folds, hierarchy: Hierarchy) -> Nesting | None:
+    if not (hierarchy.latent and density.has_gradient):
+        return None
+    points = folds.thinned(1000).points.reshape(-1, density.size)
+    centre = np.median(points, axis=0)
+    try:
+        conditional = build_conditional(density, centre, hierarchy)
+    except FitError:
+        return None  # The other proposals need no curvature.
+    if len(conditional.hyper) > MAX_HYPER:
+        return None
+    scales = fit_moments(points[:, conditional.latent], dense=False).scales
+    anchor = conditional.solve(centre[None], scales)
+    if not np.isfinite(anchor.log_density[0]):
+        return None
+    spread = fit_moments(points[:, conditional.hyper], dense=True)
+    assert spread.lower is not None
+    root, start = spread.scales[:, None] * spread.lower, density.clock()
+    gaussian = Gaussian(LinearisedMap(conditional, anchor, root), root, np.nan)
+    seconds = (density.clock() - start) / max(1, 2 * len(conditional.hyper))
+    is_exact = is_quadratic(density, centre, conditional.latent)
+    return Nesting(conditional, gaussian, is_exact, max(seconds, 1e-9))
+
+
+class Search:
+    """Try the likeliest and cheapest proposals first, and costly ones only if those fall short.
+
+    `density` counts the calls that `target` makes. `seconds` is the budget of the whole estimate.
+    """
+
+    def __init__(
+        self, density: LogDensity, folds: Folds, nesting: Nesting | None, seconds: float
+    ) -> None:
+        self._density, self._folds, self._nesting, self._seconds = density, folds, nesting, seconds
+        self._is_good = self._is_within_reach = False
+
+    def best(self, target: LogDensity, target_mcse: float, rng: np.random.Generator) -> Trial:
+        trials = []
+        for proposal in self._candidates():
+            trials.append(self._pilot(target, proposal, rng))
+            best = min(trials, key=lambda trial: trial.expected_mcse)
+            if best.expected_mcse < target_mcse / 10:
+                break
+            self._is_within_reach = best.mismatch < _USUAL_PAIRS * target_mcse**2
+            self._is_good = best.expected_mcse < target_mcse / 4 or (
+                self._is_within_reach and self._density.size > _LARGE
+            )
+        return best
+
+    def _pilot(self, target: LogDensity, proposal: Proposal, rng: np.random.Generator) -> Trial:
+        density, folds = self._density, self._folds.thinned(_PILOT_PAIRS)
+        calls, start = density.calls, density.clock()
+        ratios = measure_ratios(target, proposal, folds, _PILOT_PAIRS, rng)
+        seconds, calls = (density.clock() - start) / _PILOT_PAIRS, density.calls - calls
+        pairs = min(2**17 * _PILOT_PAIRS / calls, 1.6e7 / density.size)
+        pairs = 2 ** int(np.log2(np.clip(pairs, FEWEST_PAIRS, _USUAL_PAIRS)))
+        return Trial(proposal, estimate_bridge(ratios).mismatch, pairs, seconds)
+
+    def _candidates(self) -> Iterator[Proposal]:
+        folds, size, nesting = self._folds, self._density.size, self._nesting
+        if size <= MAX_TRIANGULAR:
+            yield proposals.curved_proposal(folds)
+        if not self._density.has_gradient:
+            yield proposals.moment_proposal(folds)
+        elif nesting is None:
+            yield from self._unnested()
+        else:
+            yield self._nested("nested, linearised", folds, nesting.linearised)
+            if size <= _COSTLY_DENSE_FIT:
+                yield from self._unnested()
+            yield from self._solved(nesting)
+            if size > _COSTLY_DENSE_FIT and not self._is_within_reach:
+                yield from self._unnested()
+
+    def _unnested(self) -> Iterator[Proposal]:
+        folds, size = self._folds, self._density.size
+        crowding = size / folds.log_density.size
+        if size <= MAX_DENSE:
+            yield proposals.score_proposal(folds, ridge=0.0)
+            if crowding > 0.01 and not self._is_good:
+                yield proposals.score_proposal(folds, ridge=3 * crowding**0.5)
+        if self._nesting is None and crowding > 0.01:
+            yield proposals.score_proposal(folds, ridge=None)
+        if crowding < 0.05 and not self._is_good:
+            yield proposals.moment_proposal(folds)
+
+    def _solved(self, nesting: Nesting) -> Iterator[Proposal]:
+        # Where a solve takes many gradients, a few dozen solves and more draws cost far less.
+        if nesting.conditional.n_colours > _MANY_COLOURS and not self._is_good:
+            if curved := nesting.curved(self._seconds):
+                yield self._nested("nested, interpolated", self._folds, curved)
+            if self._is_within_reach:
+                return
+        if not self._is_good and (newton := nesting.newton(self._seconds)):
+            proposal = self._nested("nested", self._folds.thinned(_NEWTON_FIT_DRAWS), newton)
+            yield replace(proposal, most_repeats=_NEWTON_REPEATS if proposal.held else 1)
+
+    def _nested(self, name: str, folds: Folds, nested: NestedMap) -> Proposal:
+        assert self._nesting is not None
+        return proposals.nested_proposal(name, folds, nested, skewed=not self._nesting.is_exact)
