@@ -20,6 +20,8 @@ from pymc_bridge.core.planner import Outcome, run_bridge
 from pymc_bridge.errors import FitError
 from pymc_bridge.results import Estimate
 
+_CROSS_CHECK_CALLS = 20_000
+
 
 @dataclass
 class Estimation:
@@ -83,7 +85,7 @@ class Estimation:
     def _cross_check_by_laplace(self, outcome: Outcome, domain: estimators.Domain) -> None:
         start = self._typical(domain.points)
         try:
-            with self.density.limited(self.density.calls):
+            with self.density.limited(min(self.density.calls, _CROSS_CHECK_CALLS)):
                 if outcome.conditional is None:
                     gaussian = fit_at(self.density, start, self.hierarchy)
                 else:

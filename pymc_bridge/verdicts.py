@@ -118,9 +118,9 @@ def missed_target(mcse: float, target: float, draws: Draws) -> list[str]:
     if not mcse > target:
         return []
     return [
-        f"The error of {mcse:.3g} is above `target_mcse` = {target:g}, and the budget is spent. "
-        f"Sample about {_more(draws, (mcse / target) ** 2)} draws, or raise `target_mcse` if this "
-        "error is small enough for you."
+        f"The error of {mcse:.3g} is above `target_mcse` = {target:g}, which these draws cannot "
+        f"meet within the budget. Sample about {_more(draws, (mcse / target) ** 2)} draws, or "
+        "raise `target_mcse` if this error is small enough for you."
     ]
 
 

@@ -47,9 +47,8 @@ def solve_bridge(posterior: Array, proposal: Array, log_odds: float) -> float:
     bisection cannot fail.
     """
     reference = float(np.median(posterior))
-    posterior, proposal = (posterior.ravel() - reference), (proposal.ravel() - reference)
-    finite = np.r_[posterior, proposal]
-    finite = finite[np.isfinite(finite)]
+    # A hopeless proposal gives ratios so large that rounding would close the bracket.
+    posterior, proposal = ((s.ravel() - reference).clip(-1e12, 1e12) for s in (posterior, proposal))
     offset = log_odds + np.log(len(proposal) / len(posterior))
 
     def imbalance(value: float) -> float:
@@ -57,7 +56,7 @@ def solve_bridge(posterior: Array, proposal: Array, log_odds: float) -> float:
         from_posterior = special.logsumexp(special.log_expit(value - posterior - log_odds))
         return float(from_proposal - from_posterior - offset)
 
-    bounds = max(finite.min(), -1e100) - 60, min(finite.max(), 1e100) + 60
+    bounds = -2e12, 2e12
     if imbalance(-30) > 0 > imbalance(30):
         bounds = -30, 30
     return reference + optimize.brentq(imbalance, *bounds, xtol=1e-10, maxiter=2000)

@@ -24,9 +24,9 @@ from pymc_bridge.errors import FitError
 FEWEST_PAIRS, _USUAL_PAIRS = 512, 8192
 _PILOT_PAIRS = 256
 _NEWTON_FIT_DRAWS = 1000
-_NEWTON_REPEATS = 8
-_COSTLY_DENSE_FIT, _LARGE = 300, 2000  # parameters
-_MANY_COLOURS = 32
+_NEWTON_REPEATS = 4
+_COSTLY_DENSE_FIT, _LARGE = 150, 2000  # parameters
+_COSTLY_SOLVE = 36  # gradients
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ class Nesting:
     @property
     def linearised(self) -> LinearisedMap:
         return self.gaussian.nested
+
+    @property
+    def calls_per_solve(self) -> float:
+        return (self.conditional.n_colours + 5) * (1 if self.is_exact else 2.5)
 
     def newton(self, seconds: float) -> NewtonMap | None:
         """Return None if a fit, a pilot and the smallest round would take twice this long."""
@@ -125,7 +129,8 @@ class Search:
         seconds, calls = (density.clock() - start) / _PILOT_PAIRS, density.calls - calls
         pairs = min(2**17 * _PILOT_PAIRS / calls, 1.6e7 / density.size)
         pairs = 2 ** int(np.log2(np.clip(pairs, FEWEST_PAIRS, _USUAL_PAIRS)))
-        return Trial(proposal, estimate_bridge(ratios).mismatch, pairs, seconds)
+        mismatch = estimate_bridge(ratios).mismatch
+        return Trial(proposal, np.inf if np.isnan(mismatch) else mismatch, pairs, seconds)
 
     def _candidates(self) -> Iterator[Proposal]:
         folds, size, nesting = self._folds, self._density.size, self._nesting
@@ -157,15 +162,16 @@ class Search:
 
     def _solved(self, nesting: Nesting) -> Iterator[Proposal]:
         # Where a solve takes many gradients, a few dozen solves and more draws cost far less.
-        if nesting.conditional.n_colours > _MANY_COLOURS and not self._is_good:
+        if nesting.calls_per_solve > _COSTLY_SOLVE and not self._is_good:
             if curved := nesting.curved(self._seconds):
                 yield self._nested("nested, interpolated", self._folds, curved)
             if self._is_within_reach:
                 return
         if not self._is_good and (newton := nesting.newton(self._seconds)):
             proposal = self._nested("nested", self._folds.thinned(_NEWTON_FIT_DRAWS), newton)
-            yield replace(proposal, most_repeats=_NEWTON_REPEATS if proposal.held else 1)
+            yield replace(proposal, repeats=_NEWTON_REPEATS if proposal.held else 1)
 
     def _nested(self, name: str, folds: Folds, nested: NestedMap) -> Proposal:
         assert self._nesting is not None
-        return proposals.nested_proposal(name, folds, nested, skewed=not self._nesting.is_exact)
+        skewed = None if self._nesting.is_exact else self._nesting.linearised.factor
+        return proposals.nested_proposal(name, folds, nested, skewed)

@@ -19,6 +19,7 @@ _VARIANCE_DRAWS = 1000
 class Factor:
     """Roots R, with R'R = H, of the matrices H that the rows of `entries` store.
 
+    R is diag(`roots`) `upper` diag(1 / `scales`).
     Methods take one row for each matrix, or any number of rows if there is one matrix.
     Where H is not positive definite, `definite` is false and the root is that of a positive
     definite neighbour, which still gives an uphill Newton step and a valid proposal.
@@ -41,12 +42,12 @@ class Factor:
         pivots[hopeless], upper[hopeless] = 1, 0
         self.definite = finite.all(axis=1) & ~hopeless & (pivots > _SMALLEST_PIVOT).all(axis=1)
         owners = np.arange(len(entries))
-        self._upper = UnitUpper(elimination.starts, elimination.columns, upper, owners)
-        self._roots = np.sqrt(np.maximum(np.abs(pivots), _SMALLEST_PIVOT))
+        self.upper = UnitUpper(elimination.starts, elimination.columns, upper, owners)
+        self.roots = np.sqrt(np.maximum(np.abs(pivots), _SMALLEST_PIVOT))
 
     @property
     def log_diagonal(self) -> Array:
-        return np.log(self._roots / self.scales)
+        return np.log(self.roots / self.scales)
 
     @property
     def log_det(self) -> Array:
@@ -57,26 +58,26 @@ class Factor:
         if len(self.scales) == 1:
             return self
         taken = copy(self)
-        taken.scales, taken._roots = self.scales[matrices], self._roots[matrices]
+        taken.scales, taken.roots = self.scales[matrices], self.roots[matrices]
         taken.definite = self.definite[matrices]
-        taken._upper = replace(self._upper, owners=self._upper.owners[matrices])
+        taken.upper = replace(self.upper, owners=self.upper.owners[matrices])
         return taken
 
     def whiten(self, offsets: Array) -> Array:
         """Return R x."""
-        return self._roots * self._upper.times(offsets / self.scales)
+        return self.roots * self.upper.times(offsets / self.scales)
 
     def colour(self, white: Array) -> Array:
         """Return the x that solves R x = u."""
-        return self.scales * self._upper.solve(white / self._roots)
+        return self.scales * self.upper.solve(white / self.roots)
 
     def pull(self, gradients: Array) -> Array:
         """Turn gradients with respect to x into gradients with respect to R x."""
-        return self._upper.solve(gradients * self.scales, transposed=True) / self._roots
+        return self.upper.solve(gradients * self.scales, transposed=True) / self.roots
 
     def matrix(self) -> sparse.csc_array:
         """Return R itself, for one matrix."""
-        left, right = sparse.diags_array(self._roots[0]), sparse.diags_array(1 / self.scales[0])
+        left, right = sparse.diags_array(self.roots[0]), sparse.diags_array(1 / self.scales[0])
         unit = sparse.eye_array(self.scales.size) + self._above_diagonal()
         return sparse.csc_array(left @ unit @ right)
 
@@ -98,7 +99,7 @@ class Factor:
             inverse.eliminate_zeros()
             if inverse.nnz > most * len(self.scales):
                 return None
-        left, right = (sparse.diags_array(d.ravel()) for d in (self.scales, 1 / self._roots))
+        left, right = (sparse.diags_array(d.ravel()) for d in (self.scales, 1 / self.roots))
         return left @ inverse @ right
 
     def variances(self) -> Array:
@@ -114,13 +115,13 @@ class Factor:
         rng = np.random.default_rng(0)
         for part in chunks(_VARIANCE_DRAWS, size):
             white = rng.standard_normal((len(range(_VARIANCE_DRAWS)[part]), size))
-            slopes = self._upper.times(self._roots * white, transposed=True)
+            slopes = self.upper.times(self.roots * white, transposed=True)
             total += ((self.colour(white) / self.scales - slopes) ** 2).sum(axis=0)
         return self.scales[0] ** 2 * (1 + total / _VARIANCE_DRAWS)
 
     def _above_diagonal(self) -> sparse.coo_array:
         """Return the batch's unit factors, less their diagonals, as one block-diagonal matrix."""
-        upper, size = self._upper, self.scales.shape[1]
+        upper, size = self.upper, self.scales.shape[1]
         offsets = size * np.arange(len(self.scales))[:, None]
         rows = np.repeat(np.arange(size), np.diff(upper.starts))
         places = (rows + offsets).ravel(), (upper.columns + offsets).ravel()

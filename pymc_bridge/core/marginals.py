@@ -68,15 +68,19 @@ def marginals_from_scores(white: Array, gradients: Array) -> Marginals:
     )
 
 
+def signal_share(explained: Array, noise: Array, terms: int) -> Array:
+    """Return the share of a regression's sum of squares that noise would not explain."""
+    return (1 - _AUTOCORRELATION * terms * noise / (explained + 1e-300)).clip(0, 1)
+
+
 def _integrate(white: Array, gradients: Array) -> Array:
     basis, excess = _basis(white), gradients + white
     gram = basis @ basis.mT + 1e-6 * np.eye(basis.shape[1])
     moments = basis @ excess[:, :, None]
     weights = np.linalg.solve(gram, moments)
-    # Shrink toward the standard normal by the share of the fit that noise would explain.
-    explained = (weights * moments).sum(axis=(1, 2)) + 1e-300
+    explained = (weights * moments).sum(axis=(1, 2))
     noise = ((excess**2).sum(axis=1) - explained) / white.shape[1]
-    keep = (1 - _AUTOCORRELATION * basis.shape[1] * noise / explained).clip(0, 1)
+    keep = signal_share(explained, noise, terms=basis.shape[1])
 
     low, high = white.min(axis=1, keepdims=True), white.max(axis=1, keepdims=True)
     # Among thousands of coordinates, every draw has some that lie past all the fitted ones.

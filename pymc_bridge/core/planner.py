@@ -20,6 +20,7 @@ _FEWEST_DRAWS = 400
 _NEGLIGIBLE_SHARE = 0.01
 # Aim past the target, so that stopping does not favour runs with a luckily small error.
 _MARGIN = 1.5
+_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -55,21 +56,22 @@ def run_bridge(
     proposal = best.proposal.with_heavy_tails(best.mismatch)
 
     def draws_for(pairs: int) -> Folds:
-        return folds.thinned(max(_FEWEST_DRAWS, pairs // 2))
+        return folds.thinned(max(_FEWEST_DRAWS, pairs // (2 * proposal.repeats)))
 
     pairs, start = _first_round(best, target_mcse), density.clock()
     ratios = measure_ratios(target, proposal, draws_for(pairs), pairs, rng)
-    bridge = estimate_bridge(ratios)
+    bridge, stalled = estimate_bridge(ratios), False
     while refine and bridge.mcse > target_mcse and bridge.shared_draws >= 5:
-        wanted = pairs * _MARGIN * (bridge.mcse / target_mcse) ** 2
-        now = density.clock()
-        affordable = min(MAX_PAIRS, pairs * (deadline - start) / (now - start))
-        if affordable < _MARGIN * pairs or wanted > 64 * MAX_PAIRS:
+        needed = pairs * (bridge.mcse / target_mcse) ** 2
+        affordable = min(MAX_PAIRS, pairs * (deadline - start) / (density.clock() - start))
+        if affordable < _MARGIN * pairs or needed > (affordable if stalled else 64 * MAX_PAIRS):
             break
-        total = int(min(wanted, affordable))
-        draws = draws_for(total // proposal.most_repeats)
-        ratios = extend_ratios(ratios, target, proposal, draws, total - pairs, rng)
-        bridge, pairs = estimate_bridge(ratios), ratios.proposal_radius.size
+        total = int(min(_MARGIN * needed, _GROWTH * pairs, affordable))
+        ratios = extend_ratios(ratios, target, proposal, draws_for(total), total - pairs, rng)
+        before, bridge = bridge, estimate_bridge(ratios)
+        # An error that falls this slowly comes from the posterior's draws, which are fixed.
+        stalled = bridge.mcse > before.mcse * (pairs / total) ** 0.25
+        pairs = ratios.proposal_radius.size
     conditional = nesting.conditional if nesting else None
     return Outcome(bridge, ratios, proposal.name, conditional, shortfall)
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_bridge.core.coupling import fit_coupling
 from pymc_bridge.core.density import Array, evenly
+from pymc_bridge.core.factor import Factor
 from pymc_bridge.core.marginals import marginals_from_scores
 from pymc_bridge.core.nested import NestedMap
 from pymc_bridge.core.score_fit import fit_moments, fit_scores
@@ -45,14 +47,14 @@ class Proposal:
     """One transport for each fold, fitted without that fold's draws.
 
     The first `uncertain` white coordinates rest on the draws alone, and not on curvature. The first
-    `held` stay as they are in a mirror image, and up to `most_repeats` draws may share them.
+    `held` stay as they are in a mirror image, and each run of `repeats` draws shares them.
     """
 
     name: str
     transports: tuple[Transport, ...]
     uncertain: int
     held: int = 0
-    most_repeats: int = 1
+    repeats: int = 1
 
     def mirror(self, white: Array) -> Array:
         return white * np.where(np.arange(white.shape[1]) < self.held, 1.0, -1.0)
@@ -86,18 +88,18 @@ def curved_proposal(folds: Folds) -> Proposal:
     return Proposal("curved fit", fits, folds.points.shape[-1])
 
 
-def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: bool) -> Proposal:
+def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: Factor | None) -> Proposal:
     """Straighten the draws, then fit what is left of the latent values, then the rest.
 
-    The skew of `skewed` latent values changes with h, so it cancels only in a mirror that holds h.
-    That leaves the skew of h itself to the curved fit.
+    `skewed` is a typical factor of latent values that are not Gaussian given h. Their skew changes
+    with h, so it cancels only in a mirror that holds h, and leaves h's own to the curved fit.
     """
     size, split = folds.points.shape[-1], len(nested.hyper)
     flat = folds.points.reshape(-1, size), folds.gradients.reshape(-1, size)
     straight, log_det, pulled = nested.straighten(*flat)
 
     def fit(points: Array, log_density: Array, gradients: Array) -> Transport:
-        latent = _from_scores(points[:, split:], gradients, None)
+        latent = _from_scores(points[:, split:], gradients, None, skewed)
         if not split:
             return Chain((nested, latent))
         kept = evenly(len(points), max(600, 500_000 // size))
@@ -122,10 +124,15 @@ def _cross_fit(
         return tuple(fit(*(array[kept] for array in arrays)) for kept in others)
 
 
-def _from_scores(points: Array, gradients: Array, ridge: float | None) -> Transport:
+def _from_scores(
+    points: Array, gradients: Array, ridge: float | None, factor: Factor | None = None
+) -> Transport:
     affine = fit_scores(points, gradients, ridge)
-    white = affine.standardise(points)[0]
-    return Chain((affine, marginals_from_scores(white, affine.pull(gradients))))
+    white, pulled = affine.standardise(points)[0], affine.pull(gradients)
+    separate = Chain((affine, marginals_from_scores(white, pulled)))
+    if factor is None or not factor.upper.entries.size:
+        return separate
+    return Chain((separate, fit_coupling(factor, white, pulled)))
 
 
 def _from_values(points: Array, log_density: Array) -> Transport:

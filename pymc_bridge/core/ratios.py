@@ -35,7 +35,7 @@ def measure_ratios(
 ) -> Ratios:
     """Evaluate each fold under its own transport, and `pairs` mirrored draws from the proposal."""
     at_draws = _at_draws(density, proposal, folds)
-    return Ratios(*at_draws, *_at_proposal(density, proposal, pairs, 1, rng), density.size)
+    return Ratios(*at_draws, *_at_proposal(density, proposal, pairs, rng), density.size)
 
 
 def extend_ratios(
@@ -50,7 +50,7 @@ def extend_ratios(
     at_draws = ratios.posterior, ratios.posterior_radius
     if folds.log_density.size > 2 * ratios.posterior_radius.size:
         at_draws = _at_draws(density, proposal, folds)
-    added, radius = _at_proposal(density, proposal, pairs, proposal.most_repeats, rng)
+    added, radius = _at_proposal(density, proposal, pairs, rng)
     return Ratios(
         *at_draws,
         np.concatenate([ratios.proposal, added], axis=2),
@@ -73,9 +73,9 @@ def _at_draws(density: LogDensity, proposal: Proposal, folds: Folds) -> tuple[Ar
 
 @np.errstate(all="ignore")
 def _at_proposal(
-    density: LogDensity, proposal: Proposal, pairs: int, repeats: int, rng: np.random.Generator
+    density: LogDensity, proposal: Proposal, pairs: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
-    """Each run of `repeats` pairs shares its held coordinates."""
+    repeats = proposal.repeats
     distinct = -(-pairs // (FOLDS * REPLICATES * repeats))
     radius = np.empty((FOLDS, REPLICATES * distinct * repeats))
     ratios = np.empty((*radius.shape, 2))

@@ -11,14 +11,17 @@ from pytensor.graph import Variable
 from pytensor.graph.basic import equal_computations
 from scipy import special
 
+from pymc_bridge.adapters.audit.custom import user_densities
 from pymc_bridge.adapters.audit.terms import Correction, Restriction
-from pymc_bridge.adapters.graphs import kind, plain, substitute
+from pymc_bridge.adapters.graphs import interpret, kind, plain, reached, substitute
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array
+from pymc_bridge.core.ordering import log_ordered_probability
 
 ELEMENTWISE = {"log", "logodds", "interval", "log_exp_m1"}
 _PROBES = 24
 _FAR = 1e300
+_MOST_ORDERED = 500
 
 
 def links(transform: Transform | None) -> list[Transform]:
@@ -48,7 +51,10 @@ def restricted_mass(space: Space, rv: Variable, probes: Array) -> Correction | R
     elif isinstance(chain[-1], Ordered):
         reason = "an ordering keeps only part of the prior"
         bounds = chain[:-1] + [LogTransform()] * chain[-1].positive
-        log_mass = _interval_mass(space, rv, bounds, probes) + _ordered_mass(space, rv, probes)
+        bounded = _interval_mass(space, rv, bounds, probes)
+        log_mass = bounded + _exchangeable_mass(space, rv, probes)
+        if np.isnan(log_mass) and bounded == 0:
+            log_mass = _independent_mass(space, rv)
     else:
         reason = "its transform covers only part of the prior"
         log_mass = _interval_mass(space, rv, chain, probes)
@@ -74,8 +80,7 @@ def _interval_mass(space: Space, rv: Variable, chain: list[Transform], probes: A
     """Return the log mass in the range of an elementwise chain, or NaN if it is not a constant."""
     if not chain:
         return 0.0
-    scalar = plain(rv) is rv and getattr(rv.owner.op, "ndim_supp", None) == 0
-    if not scalar or any(link.name not in ELEMENTWISE | {"circular"} for link in chain):
+    if not _is_scalar(rv) or any(link.name not in ELEMENTWISE | {"circular"} for link in chain):
         return np.nan
     if len(chain) == 1 and _is_default(chain[0], rv):
         return 0.0
@@ -101,7 +106,32 @@ def _interval_mass(space: Space, rv: Variable, chain: list[Transform], probes: A
     return float(masses[0]) if np.ptp(masses) < 1e-9 else np.nan
 
 
-def _ordered_mass(space: Space, rv: Variable, probes: Array) -> float:
+def _independent_mass(space: Space, rv: Variable) -> float:
+    """Return the log chance of the order if the values are independent, and otherwise NaN."""
+    shape = space.blocks[rv.name].user_shape
+    if not _is_scalar(rv) or reached(rv.owner.inputs, space.model.basic_RVs):
+        return np.nan
+    if np.prod(shape) > _MOST_ORDERED or rv.name in user_densities(space.model):
+        return np.nan
+    holder = rv.type()
+    try:
+        log_cdf = interpret([holder], [pm.logcdf(rv, holder, warn_rvs=False)], batched=True)
+    except NotImplementedError:
+        return np.nan
+
+    @np.errstate(all="ignore")
+    def cdf(places: Array) -> Array:
+        (values,) = log_cdf(np.multiply.outer(places, np.ones(shape)))
+        return np.exp(values).reshape(len(places), -1, shape[-1])
+
+    return log_ordered_probability(cdf)
+
+
+def _is_scalar(rv: Variable) -> bool:
+    return plain(rv) is rv and getattr(rv.owner.op, "ndim_supp", None) == 0
+
+
+def _exchangeable_mass(space: Space, rv: Variable, probes: Array) -> float:
     """Return -log K! for each row if the density ignores their order, and otherwise NaN."""
     if plain(rv) is not rv:
         return np.nan
