@@ -10,7 +10,16 @@ from pathlib import Path
 import pandas as pd
 from runs import CACHE, Skipped, cell
 
-SECTIONS = ["evidence", "calibration", "sampling", "empirical_bayes", "scale", "calls", "workers"]
+SECTIONS = [
+    "evidence",
+    "calibration",
+    "waiting",
+    "sampling",
+    "empirical_bayes",
+    "scale",
+    "calls",
+    "workers",
+]
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
 

@@ -87,10 +87,8 @@ def measure(name, sampler, seed):
         "gradients": fit + float(steps),
         "divergences": int(idata.sample_stats["diverging"].sum()),
     }
-    if sampler in ("pmb.sample", "nutpie") and seed < FEW_SEEDS and case.collapsed:
-        result, row["evidence seconds"] = timed(
-            pmb.marginal_likelihood, idata, case.model, random_seed=seed, progressbar=False
-        )
+    if sampler == "pmb.sample" and seed < FEW_SEEDS and case.collapsed:
+        result = pmb.marginal_likelihood(idata, case.model, random_seed=seed, progressbar=False)
         row |= {"error": result.log_ml - truth(name, case)[0], "reliable": result.reliable}
     points = np.moveaxis(read_draws(idata, Space(case.model)).points, 2, 0)
     pooled = points.reshape(len(points), -1)
@@ -165,13 +163,8 @@ def agreement(name, runs):
             "gaps past 3 standard errors": f"{(gap > 3 * error).mean():.1%}",
         }
     if "error" in runs and (checked := runs.dropna(subset="error")).size:
-        warm_draws, cold_draws = (
-            checked[checked["sampler"] == s] for s in ("pmb.sample", "nutpie")
-        )
         row |= {
-            "largest evidence error": warm_draws["error"].abs().max(),
-            "reliable": f"{warm_draws['reliable'].sum()} / {len(warm_draws)}",
-            "evidence s": cold_draws["evidence seconds"].median(),
-            "pm.sample s": cold_draws["seconds"].median(),
+            "largest evidence error": checked["error"].abs().max(),
+            "reliable": f"{checked['reliable'].sum()} / {len(checked)}",
         }
     return row

@@ -39,6 +39,8 @@ def shared_parents():
 
 EXACT = {
     "ordered": (lambda: pm.Normal("x", **RISING), -np.log(6)),
+    "unequal ordering": (lambda: pm.Normal("x", [-2, 0, 2], **RISING), -0.171),
+    "unequal, chained": (lambda: pm.Exponential("x", [3, 2, 1], **RISING), -np.log(3)),
     "ordered, chained": (lambda: pm.Beta("x", 2, 2, **RISING), -np.log(6)),
     "ordered, random parents": (shared_parents, -np.log(6)),
     "ordered rows": (
@@ -75,7 +77,10 @@ def correlated():
 
 
 ESTIMATED = {
-    "unequal ordering": (lambda: pm.Normal("x", [-2, 0, 2], **RISING), -0.171),
+    "unequal ordering, random parents": (
+        lambda: pm.Normal("x", pm.Normal("mu") + np.array([-2, 0, 2]), **RISING),
+        -0.171,
+    ),
     "ordered simplex": (lambda: pm.Dirichlet("x", np.ones(3), **RISING), -np.log(2)),
     "random restriction": (lambda: pm.Normal("x", pm.Normal("mu", 1), **POSITIVE), -0.274),
     "crossing bounds": (crossing_bounds, -0.274),

@@ -1,17 +1,29 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
-from targets import density_of, flat, folds_of, funnel, gaussian, random_gaussian
+from targets import (
+    dense_funnel,
+    density_of,
+    flat,
+    folds_of,
+    funnel,
+    gaussian,
+    nested_counts,
+    random_gaussian,
+)
 
 from pymc_bridge.core.balance import largest_imbalance
 from pymc_bridge.core.bridge import estimate_bridge, solve_bridge
+from pymc_bridge.core.candidates import find_nesting
 from pymc_bridge.core.density import LOG_2PI
 from pymc_bridge.core.harmonic import estimate_harmonic
-from pymc_bridge.core.planner import run_bridge
-from pymc_bridge.core.proposals import moment_proposal
-from pymc_bridge.core.ratios import measure_ratios
+from pymc_bridge.core.planner import MAX_PAIRS, run_bridge
+from pymc_bridge.core.proposals import moment_proposal, nested_proposal
+from pymc_bridge.core.ratios import extend_ratios, measure_ratios
 
 TAUS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
@@ -40,6 +52,11 @@ def test_the_root_is_found_with_no_overlap_at_all():
     assert solve_bridge(np.full(9, 900.0), np.full(9, -700.0), 0.0) == pytest.approx(100)
 
 
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=6))
+def test_the_root_is_found_for_ratios_of_any_size(proposal):
+    assert np.isfinite(solve_bridge(np.array([-1e200, 0, 3]), np.array(proposal), -2.0))
+
+
 @pytest.mark.parametrize("size", [1, 5, 150])
 def test_a_gaussian_is_integrated_almost_exactly(size):
     density, points, *_ = random_gaussian(size, log_mass=-1e5)
@@ -59,6 +76,49 @@ def test_a_wide_funnel_takes_the_nested_proposal():
     outcome = run(density, points, hierarchy)
     assert outcome.proposal.startswith("nested")
     assert abs(outcome.bridge.log_evidence) < 0.005
+
+
+def test_dense_curvature_is_interpolated_in_place_of_a_solve_at_every_point():
+    density, points, hierarchy = dense_funnel(60)
+    outcome = run(density, points, hierarchy, target=0.004)
+    assert outcome.proposal == "nested, interpolated"
+    assert abs(outcome.bridge.log_evidence) < 4 * outcome.bridge.mcse < 0.016
+    assert density.calls < 60_000
+
+
+def test_skew_between_latent_values_is_fitted():
+    density, points, hierarchy = nested_counts(100)
+    folds, rng = folds_of(density, points), np.random.default_rng(0)
+    nested = find_nesting(density, folds, hierarchy).linearised
+    apart, joined = (
+        estimate_bridge(measure_ratios(density, replace(proposal, held=1), folds, 2048, rng))
+        for proposal in (nested_proposal("", folds, nested, f) for f in (None, nested.factor))
+    )
+    assert joined.mismatch < apart.mismatch / 3
+    assert abs(joined.log_evidence) < 4 * joined.mcse
+
+
+def test_pooled_rounds_that_share_solves_keep_an_honest_error():
+    density, points, hierarchy = nested_counts(10, draws=4000)
+    scores = []
+    for seed, part in enumerate(np.split(points, 20)):
+        folds, rng = folds_of(density, part), np.random.default_rng(seed)
+        nesting = find_nesting(density, folds, hierarchy)
+        proposal = nested_proposal("", folds, nesting.newton(60), nesting.linearised.factor)
+        proposal = replace(proposal, repeats=4)
+        first = measure_ratios(density, proposal, folds, 256, rng)
+        pooled = extend_ratios(first, density, proposal, folds, 300, rng)
+        assert pooled.proposal_radius.size >= 556
+        bridge = estimate_bridge(pooled)
+        scores.append(bridge.log_evidence / bridge.mcse)
+    assert 0.4 < np.sqrt(np.mean(np.square(scores))) < 1.4
+
+
+def test_effort_ends_where_only_more_posterior_draws_would_help():
+    density, points, _ = funnel(30, draws=400)
+    outcome = run(density, points)
+    assert outcome.bridge.mcse > 0.01
+    assert outcome.ratios.proposal_radius.size < MAX_PAIRS
 
 
 @pytest.mark.parametrize("undefined", [False, True])

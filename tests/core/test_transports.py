@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from targets import funnel, random_gaussian
+from targets import dense_funnel, folds_of, funnel, random_gaussian
 
+from pymc_bridge.core.candidates import find_nesting
+from pymc_bridge.core.coupling import Coupling
 from pymc_bridge.core.marginals import marginals_from_scores
 from pymc_bridge.core.modes import search_modes
 from pymc_bridge.core.nested import NewtonMap
@@ -12,12 +14,21 @@ from pymc_bridge.core.transport import Chain, HeavyTails, log_standard_normal
 from pymc_bridge.core.triangular import fit_triangular
 
 
+def nesting_of(density, points, hierarchy):
+    return find_nesting(density, folds_of(density, points), hierarchy)
+
+
 def build_transports():
     density, points, hierarchy = funnel(4)
     values, gradients = density.values_and_gradients(points)
     found, affine = search_modes(density, [np.ones(4)], hierarchy), fit_scores(points, gradients, 0)
     skewed = np.log(np.random.default_rng(0).gamma(3, size=(2000, 4)))
+    dense = nesting_of(*dense_funnel(5))
     return {
+        "coupling": Coupling(
+            dense.linearised.factor, *np.array([[0.7], [0.3], [-0.2]]).repeat(4, 1)
+        ),
+        "interpolated": nesting_of(*dense_funnel(4)).curved(60),
         "affine": affine,
         "marginals": marginals_from_scores(skewed, 3 - np.exp(skewed)),
         "triangular": fit_triangular(points, values),
@@ -40,6 +51,16 @@ def test_a_transport_inverts_and_knows_its_jacobian(name, seed):
     np.testing.assert_allclose(same, log_det, atol=1e-7)
     jacobian = (transport.locate(white + 1e-6 * np.eye(4))[0] - point) / 1e-6
     assert -np.linalg.slogdet(jacobian)[1] == pytest.approx(log_det[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["linearised", "interpolated", "newton"])
+@given(counts=st.lists(st.integers(1, 3), min_size=1, max_size=4))
+def test_rows_that_share_a_frame_are_mapped_as_they_are_alone(name, counts):
+    rng, transport = np.random.default_rng(0), TRANSPORTS[name]
+    white = np.c_[rng.normal(size=len(counts)).repeat(counts), rng.normal(size=(sum(counts), 3))]
+    alone = np.vstack([np.c_[transport.locate(row[None])] for row in white])
+    np.testing.assert_allclose(np.c_[transport.locate(white)], alone, atol=1e-7)
+    np.testing.assert_allclose(transport.standardise(alone[:, :-1])[0], white, atol=1e-6)
 
 
 @given(size=st.integers(1, 8), seed=st.integers(0, 1000))
