@@ -100,6 +100,7 @@ def find_nesting(density: LogDensity, folds: Folds, hierarchy: Hierarchy) -> Nes
 class Search:
     """Try the likeliest and cheapest proposals first, and costly ones only if those fall short.
 
+    The generators of candidates read how well the pilots have done so far.
     `density` counts the calls that `target` makes. `seconds` is the budget of the whole estimate.
     """
 
@@ -173,5 +174,5 @@ class Search:
 
     def _nested(self, name: str, folds: Folds, nested: NestedMap) -> Proposal:
         assert self._nesting is not None
-        skewed = None if self._nesting.is_exact else self._nesting.linearised.factor
-        return proposals.nested_proposal(name, folds, nested, skewed)
+        factor = None if self._nesting.is_exact else self._nesting.linearised.factor
+        return proposals.nested_proposal(name, folds, nested, factor)

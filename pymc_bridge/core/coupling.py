@@ -21,7 +21,7 @@ _STEEPEST = 0.5
 
 @dataclass(frozen=True)
 class Coupling:
-    """u = w exp(stretch c) + bend (c^2 - 1), for c the context in units of `scales`."""
+    """u = w exp(stretch c) + bend (c^2 - 1), for c the context, clipped, in units of `scales`."""
 
     factor: Factor
     scales: Array
@@ -74,6 +74,7 @@ def _couple(
     roots: Array,
     solved: Array,
 ) -> None:
+    """Map w to u in place. A context needs the later u, so `_context` cannot serve."""
     for n in range(len(values)):
         for i in range(len(roots) - 1, -1, -1):
             pull = 0.0

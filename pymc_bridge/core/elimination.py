@@ -1,5 +1,7 @@
 """Gaussian elimination of many symmetric matrices of one sparse pattern, which is analysed once."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
@@ -33,13 +35,14 @@ class Elimination:
     def __init__(self, pattern: sparse.sparray) -> None:
         upper = sparse.triu(pattern, 1, format="csr")
         self.size = upper.shape[0]
-        filled = np.split(upper.indices, upper.indptr[1:])
+        upper.sort_indices()
+        filled = [upper.indices[start:stop] for start, stop in pairwise(upper.indptr)]
         for row in filled:  # Eliminating a row joins its first column to all its others.
             if len(row) > 1:
                 filled[row[0]] = np.union1d(filled[row[0]], row[1:])
-        counts = [len(row) for row in filled[:-1]]
+        counts = [len(row) for row in filled]
         self.starts = np.cumsum([0, *counts], dtype=np.uint32)
-        self.columns = np.concatenate(filled).astype(np.uint32)
+        self.columns = np.concatenate([np.empty(0, int), *filled]).astype(np.uint32)
         self.rows = np.repeat(np.arange(self.size, dtype=np.uint32), counts)
         self.length = self.size + len(self.columns)
         self._by_column = np.argsort(self.columns, kind="stable").astype(np.uint32)

@@ -63,6 +63,14 @@ class Factor:
         taken.upper = replace(self.upper, owners=self.upper.owners[matrices])
         return taken
 
+    def rescaled(self, scales: Array, roots: Array) -> "Factor":
+        """Make a batch of one matrix, with its scales and roots multiplied by each row of these."""
+        batch = copy(self)
+        batch.scales, batch.roots = self.scales * scales, self.roots * roots
+        batch.definite = self.definite.repeat(len(scales))
+        batch.upper = replace(self.upper, owners=self.upper.owners.repeat(len(scales)))
+        return batch
+
     def whiten(self, offsets: Array) -> Array:
         """Return R x."""
         return self.roots * self.upper.times(offsets / self.scales)

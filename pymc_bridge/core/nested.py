@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import special
@@ -12,7 +12,7 @@ from pymc_bridge.core.density import Array, chunks
 from pymc_bridge.core.factor import Factor
 from pymc_bridge.core.unit_upper import IDENTITY, UnitUpper
 
-_LARGEST_LOG_STRETCH = 8.0
+_LARGEST_LOG_CHANGE = 8.0
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Frame:
 
     centre: Array
     factor: Factor
-    shift: Array
-    log_stretch: Array
+    shift: Array = field(default_factory=lambda: np.zeros((1, 1)))
+    log_stretch: Array = field(default_factory=lambda: np.zeros((1, 1)))
     shear: UnitUpper = IDENTITY
 
 
@@ -98,9 +98,9 @@ class NestedMap(ABC):
 class LinearisedMap(NestedMap):
     """Follow h from one anchor with no further density calls.
 
-    The whitened mode and the log of each scale move linearly at the anchor. Integrating both
-    rates together makes the map exact for a pure shift and for a pure rescaling, which are the
-    two ends between which centred and non-centred effects lie.
+    The mode, and the logs of the factor's scales and roots, move linearly at the anchor.
+    Integrating those rates together makes the map exact for a pure shift and for a pure rescaling
+    of any latent values, the two ends between which centred and non-centred effects lie.
     """
 
     def __init__(self, conditional: Conditional, anchor: Modes, steps: Array) -> None:
@@ -108,30 +108,30 @@ class LinearisedMap(NestedMap):
         self.hyper, self.latent = conditional.hyper, conditional.latent
         self.width = conditional.density.size
         self.anchor, self.factor = anchor.points[0], anchor.factor
-        self.shift_rates = np.zeros((len(self.hyper), len(self.latent)))
-        self.stretch_rates = np.zeros_like(self.shift_rates)
-        if not (steps.size and len(self.latent)):
-            return
-        shifts, stretches = [], []
-        for step in steps.T:
-            starts = np.tile(self.anchor, (2, 1))
-            starts[:, self.hyper] += np.outer([1, -1], step)
-            ends = conditional.solve(starts, self.factor.scales, tolerance=1e-6)
-            usable = np.isfinite(ends.log_density).all()
-            shifts.append(usable * np.subtract(*ends.points[:, self.latent]) / 2)
-            stretches.append(usable * np.subtract(*ends.factor.log_diagonal) / -2)
-        lengths = np.linalg.norm(steps, axis=1, keepdims=True).clip(1e-300)
-        per_unit = np.linalg.pinv(steps / lengths).T / lengths * steps.any(axis=1, keepdims=True)
-        self.shift_rates = per_unit @ self.factor.whiten(np.array(shifts))
-        self.stretch_rates = per_unit @ np.array(stretches)
+        self._rates = np.zeros((3, len(self.hyper), len(self.latent)))
+        if steps.size and len(self.latent):
+            changes = np.stack([self._change(conditional, step) for step in steps.T], axis=1)
+            lengths = np.linalg.norm(steps, axis=1, keepdims=True).clip(1e-300)
+            moves = steps.any(axis=1, keepdims=True)
+            self._rates = (np.linalg.pinv(steps / lengths).T / lengths * moves) @ changes
+        self.shift_rates = self.factor.whiten(self._rates[0])
+
+    def _change(self, conditional: Conditional, step: Array) -> Array:
+        starts = np.tile(self.anchor, (2, 1))
+        starts[:, self.hyper] += np.outer([1, -1], step)
+        ends = conditional.solve(starts, self.factor.scales, tolerance=1e-6)
+        ahead, behind = np.stack(
+            [ends.points[:, self.latent], *np.log([ends.factor.scales, ends.factor.roots])], axis=1
+        )
+        return np.isfinite(ends.log_density).all() * (ahead - behind) / 2
 
     def frame(self, hyper: Array) -> Frame:
-        change = hyper - self.anchor[self.hyper]
-        log_stretch = (change @ self.stretch_rates).clip(
-            -_LARGEST_LOG_STRETCH, _LARGEST_LOG_STRETCH
+        shift, *logs = (hyper - self.anchor[self.hyper]) @ self._rates
+        log_scales, log_roots = (
+            log.clip(-_LARGEST_LOG_CHANGE, _LARGEST_LOG_CHANGE) for log in logs
         )
-        shift = change @ self.shift_rates * special.exprel(log_stretch)
-        return Frame(self.anchor[None, self.latent], self.factor, shift, log_stretch)
+        centre = self.anchor[self.latent] + shift * special.exprel(log_scales)
+        return Frame(centre, self.factor.rescaled(np.exp(log_scales), np.exp(log_roots)))
 
 
 class NewtonMap(NestedMap):
@@ -147,14 +147,15 @@ class NewtonMap(NestedMap):
         self._conditional, self._guide = conditional, guide
 
     def frame(self, hyper: Array) -> Frame:
-        modes, none = self.solve(hyper), np.zeros((len(hyper), 1))
-        return Frame(modes.points[:, self.latent], modes.factor, none, none)
+        modes = self.solve(hyper)
+        return Frame(modes.points[:, self.latent], modes.factor)
 
     def solve(self, hyper: Array) -> Modes:
-        starts = self._guide.locate(np.c_[hyper, np.zeros((len(hyper), len(self.latent)))])[0]
+        anchored = np.tile(self._guide.anchor, (len(hyper), 1))
+        anchored[:, self.hyper] = hyper
+        starts = anchored.copy()
+        starts[:, self.latent] = self._guide.frame(hyper).centre
         # Far from its anchor the guide overshoots, and the anchor itself is the better start.
-        anchored = starts.copy()
-        anchored[:, self.latent] = self._guide.anchor[self.latent]
         guided, plain = self._conditional.density.values(np.r_[starts, anchored]).reshape(2, -1)
         starts = np.where((guided >= plain)[:, None], starts, anchored)
         return self._conditional.solve(

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_bridge.core.density import Array
 
+FURTHEST_PLACE = 1e30
 _CELLS = 8000
 _HALVINGS = 60
 _TOLERANCE = 1e-4
@@ -16,7 +17,7 @@ def log_ordered_probability(cdf: Callable[[Array], Array]) -> float:
 
     Return NaN where the grid cannot resolve it, as when the order is all but impossible.
     """
-    far = np.geomspace(1e-30, 1e30, 61)
+    far = np.geomspace(1 / FURTHEST_PLACE, FURTHEST_PLACE, 61)
     places = np.r_[-far[::-1], far]
     below = cdf(places)
     for _ in range(_HALVINGS):

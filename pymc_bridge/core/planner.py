@@ -15,6 +15,7 @@ from pymc_bridge.core.reach import Shortfall, largest_shortfall
 
 BUDGET_SECONDS = 120.0
 MAX_PAIRS = 2**18
+_HOPELESS_PAIRS = 64 * MAX_PAIRS
 _COSTLY_ROUND_SECONDS = 20.0
 _FEWEST_DRAWS = 400
 _NEGLIGIBLE_SHARE = 0.01
@@ -64,7 +65,8 @@ def run_bridge(
     while refine and bridge.mcse > target_mcse and bridge.shared_draws >= 5:
         needed = pairs * (bridge.mcse / target_mcse) ** 2
         affordable = min(MAX_PAIRS, pairs * (deadline - start) / (density.clock() - start))
-        if affordable < _MARGIN * pairs or needed > (affordable if stalled else 64 * MAX_PAIRS):
+        out_of_reach = needed > (affordable if stalled else _HOPELESS_PAIRS)
+        if out_of_reach or affordable < _MARGIN * pairs:
             break
         total = int(min(_MARGIN * needed, _GROWTH * pairs, affordable))
         ratios = extend_ratios(ratios, target, proposal, draws_for(total), total - pairs, rng)

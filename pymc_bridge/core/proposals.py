@@ -88,10 +88,10 @@ def curved_proposal(folds: Folds) -> Proposal:
     return Proposal("curved fit", fits, folds.points.shape[-1])
 
 
-def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: Factor | None) -> Proposal:
+def nested_proposal(name: str, folds: Folds, nested: NestedMap, factor: Factor | None) -> Proposal:
     """Straighten the draws, then fit what is left of the latent values, then the rest.
 
-    `skewed` is a typical factor of latent values that are not Gaussian given h. Their skew changes
+    Give a typical `factor` for latent values that are not Gaussian given h. Their skew changes
     with h, so it cancels only in a mirror that holds h, and leaves h's own to the curved fit.
     """
     size, split = folds.points.shape[-1], len(nested.hyper)
@@ -99,7 +99,7 @@ def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: Factor |
     straight, log_det, pulled = nested.straighten(*flat)
 
     def fit(points: Array, log_density: Array, gradients: Array) -> Transport:
-        latent = _from_scores(points[:, split:], gradients, None, skewed)
+        latent = _from_scores(points[:, split:], gradients, None, factor)
         if not split:
             return Chain((nested, latent))
         kept = evenly(len(points), max(600, 500_000 // size))
@@ -108,7 +108,7 @@ def nested_proposal(name: str, folds: Folds, nested: NestedMap, skewed: Factor |
         return Chain((nested, Split(split, _from_values(points[kept, :split], marginal), latent)))
 
     straightened = Folds.cut(straight, folds.log_density.ravel() - log_det, pulled)
-    held = split if skewed and split <= MAX_TRIANGULAR else 0
+    held = split if factor is not None and split <= MAX_TRIANGULAR else 0
     return Proposal(name, _cross_fit(straightened, fit), split, held)
 
 

@@ -16,7 +16,7 @@ class UnitUpper:
     """Each row of `entries` fills the pattern above the diagonal, given in CSR form.
 
     Methods take a vector for each of `owners`, the matrix that acts on it; or any number of
-    vectors if there is one owner.
+    vectors if there is one owner. With no entries it is the identity, and returns what it is given.
     """
 
     starts: Array
@@ -40,7 +40,7 @@ class UnitUpper:
         return result
 
 
-IDENTITY = UnitUpper(*np.empty((4, 0)))
+IDENTITY = UnitUpper(np.zeros(1, int), np.empty(0, int), np.empty((1, 0)), np.zeros(1, int))
 
 
 @compiled
@@ -55,10 +55,11 @@ def _sweep(
 ) -> None:
     """In place. A product reads each value before it changes, and a solve after."""
     size, sign = vectors.shape[1], -1.0 if inverse else 1.0
+    downward = transposed == inverse  # a product with U, or a solve with its transpose
     for n in range(len(vectors)):
         vector, matrix = vectors[n], entries[owners[n]]
         for step in range(size):
-            row = step if transposed == inverse else size - 1 - step
+            row = step if downward else size - 1 - step
             if transposed:
                 value = sign * vector[row]
                 for k in range(starts[row], starts[row + 1]):

@@ -41,6 +41,12 @@ EXACT = {
     "ordered": (lambda: pm.Normal("x", **RISING), -np.log(6)),
     "unequal ordering": (lambda: pm.Normal("x", [-2, 0, 2], **RISING), -0.171),
     "unequal, chained": (lambda: pm.Exponential("x", [3, 2, 1], **RISING), -np.log(3)),
+    "unequal, descending": (
+        lambda: pm.Normal("x", [2, 0, -2], transform=transforms.Ordered(ascending=False)),
+        -0.171,
+    ),
+    # The order holds on the sampler's scale, where these values are alike.
+    "unequal bounds": (lambda: pm.Uniform("x", 0, [1, 1.2, 1.4], **RISING), -np.log(6)),
     "ordered, chained": (lambda: pm.Beta("x", 2, 2, **RISING), -np.log(6)),
     "ordered, random parents": (shared_parents, -np.log(6)),
     "ordered rows": (
@@ -65,6 +71,19 @@ def test_exact_constants(name):
     corrections = audited(build)
     assert_mass(corrections, log_mass, exact=True)
     assert [correction.name for correction in corrections] == ["x"]
+
+
+def test_an_upper_bound_reverses_the_order():
+    def build():
+        means = [2, 0, -2]
+        pm.TruncatedNormal("x", means, upper=9, transform=transforms.ordered, initval=means)
+
+    (correction,) = audited(build)
+    assert correction.value == pytest.approx(0.171, abs=4 * correction.mcse + 1e-3)
+
+
+def test_one_value_is_always_in_order():
+    assert audited(lambda: pm.Normal("x", [1.0], transform=transforms.ordered)) == ()
 
 
 def crossing_bounds():

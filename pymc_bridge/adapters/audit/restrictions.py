@@ -16,12 +16,12 @@ from pymc_bridge.adapters.audit.terms import Correction, Restriction
 from pymc_bridge.adapters.graphs import interpret, kind, plain, reached, substitute
 from pymc_bridge.adapters.space import Space
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.ordering import log_ordered_probability
+from pymc_bridge.core.ordering import FURTHEST_PLACE, log_ordered_probability
 
 ELEMENTWISE = {"log", "logodds", "interval", "log_exp_m1"}
 _PROBES = 24
 _FAR = 1e300
-_MOST_ORDERED = 500
+_MOST_ORDERED = 100
 
 
 def links(transform: Transform | None) -> list[Transform]:
@@ -54,7 +54,7 @@ def restricted_mass(space: Space, rv: Variable, probes: Array) -> Correction | R
         bounded = _interval_mass(space, rv, bounds, probes)
         log_mass = bounded + _exchangeable_mass(space, rv, probes)
         if np.isnan(log_mass) and bounded == 0:
-            log_mass = _independent_mass(space, rv)
+            log_mass = _independent_mass(space, rv, chain)
     else:
         reason = "its transform covers only part of the prior"
         log_mass = _interval_mass(space, rv, chain, probes)
@@ -106,23 +106,29 @@ def _interval_mass(space: Space, rv: Variable, chain: list[Transform], probes: A
     return float(masses[0]) if np.ptp(masses) < 1e-9 else np.nan
 
 
-def _independent_mass(space: Space, rv: Variable) -> float:
+def _independent_mass(space: Space, rv: Variable, chain: list[Transform]) -> float:
     """Return the log chance of the order if the values are independent, and otherwise NaN."""
-    shape = space.blocks[rv.name].user_shape
+    (*inner, order), shape = chain, space.blocks[rv.name].user_shape
     if not _is_scalar(rv) or reached(rv.owner.inputs, space.model.basic_RVs):
         return np.nan
     if np.prod(shape) > _MOST_ORDERED or rv.name in user_densities(space.model):
         return np.nan
-    holder = rv.type()
+    if any(link.name not in ELEMENTWISE for link in inner):
+        return np.nan
+    # The order holds on the inner transforms' scale, which may differ by value, or run backward.
+    value = place = rv.type()
+    for link in reversed(inner):
+        value = link.backward(value, *rv.owner.inputs)
     try:
-        log_cdf = interpret([holder], [pm.logcdf(rv, holder, warn_rvs=False)], batched=True)
+        log_cdf = interpret([place], [pm.logcdf(rv, value, warn_rvs=False)], batched=True)
     except NotImplementedError:
         return np.nan
 
     @np.errstate(all="ignore")
     def cdf(places: Array) -> Array:
-        (values,) = log_cdf(np.multiply.outer(places, np.ones(shape)))
-        return np.exp(values).reshape(len(places), -1, shape[-1])
+        (values,) = log_cdf(np.multiply.outer(np.r_[-FURTHEST_PLACE, places], np.ones(shape)))
+        below = np.abs(np.exp(values[1:]) - np.exp(values[0])).reshape(len(places), -1, shape[-1])
+        return below if order.ascending else below[..., ::-1]
 
     return log_ordered_probability(cdf)
 
@@ -136,6 +142,8 @@ def _exchangeable_mass(space: Space, rv: Variable, probes: Array) -> float:
     if plain(rv) is not rv:
         return np.nan
     shape = space.blocks[rv.name].user_shape
+    if shape[-1] == 1:
+        return 0.0
     # A rotation and one swap generate every permutation.
     orders = [np.roll(np.arange(shape[-1]), 1), np.r_[1, 0, 2 : shape[-1]] % shape[-1]]
     (value,) = space.model.replace_rvs_by_values([rv])
