@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.native import clip, floats, integers, kernel, matrix
+from pymc_bridge.core.native import clip, floats, indices, kernel, matrix
 from pymc_bridge.core.sparse.factor import Factor
 from pymc_bridge.core.transports.affine import spread
 from pymc_bridge.core.transports.interface import Link
@@ -24,7 +24,7 @@ _STEEPEST = 0.5  # A larger weight is noise, since the values are white already.
 @kernel
 def _couple(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
     """The tape holds the solved values, then each context, then each u."""
-    starts, columns, entries = integers(arrays, 0), integers(arrays, 1), floats(arrays, 2)
+    starts, columns, entries = indices(arrays, 0), indices(arrays, 1), floats(arrays, 2)
     weights, size, log_det = matrix(arrays, 3), len(values), 0.0
     for i in range(size - 1, -1, -1):
         pull = 0.0
@@ -42,7 +42,7 @@ def _couple(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
 
 @kernel
 def _pullback(values: Array, tape: Array, arrays: int, _: bool) -> float:
-    starts, columns, entries = integers(arrays, 0), integers(arrays, 1), floats(arrays, 2)
+    starts, columns, entries = indices(arrays, 0), indices(arrays, 1), floats(arrays, 2)
     weights, size = matrix(arrays, 3), len(values)
     for i in range(size):
         tape[i] = 0.0  # now the gradient of each solved value

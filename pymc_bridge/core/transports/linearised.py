@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.native import clip, floats, integers, kernel, matrix, part
+from pymc_bridge.core.native import clip, floats, indices, integers, kernel, matrix, part
 from pymc_bridge.core.sparse.conditional import Conditional, Modes
 from pymc_bridge.core.sparse.factor import Factor
 from pymc_bridge.core.transports.interface import Link
@@ -47,7 +47,7 @@ def _follow(tape: Array, arrays: int) -> float:
 
 @kernel
 def _nest(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
-    starts, columns, entries = integers(arrays, 0), integers(arrays, 1), floats(arrays, 2)
+    starts, columns, entries = indices(arrays, 0), indices(arrays, 1), floats(arrays, 2)
     places, anchor, n = integers(arrays, 3), floats(arrays, 4), len(floats(arrays, 6))
     split, solved = len(values) - n, part(tape, _SOLVED * n, n)
     for j in range(split):
@@ -56,7 +56,7 @@ def _nest(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
     for i in range(n - 1, -1, -1):
         pull, place = 0.0, places[split + i]
         for k in range(starts[i], starts[i + 1]):
-            pull += entries[k] * solved[np.uint64(columns[k])]
+            pull += entries[k] * solved[columns[k]]
         tape[_CENTRE * n + i] += anchor[place]
         if is_forward:
             solved[i] = values[split + i] / tape[_PIVOT * n + i] - pull
@@ -78,7 +78,7 @@ def _nest(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
 @kernel
 def _pullback(values: Array, tape: Array, arrays: int, _: bool) -> float:
     """The first three rows of the tape become the gradients of what they held."""
-    starts, columns, entries = integers(arrays, 0), integers(arrays, 1), floats(arrays, 2)
+    starts, columns, entries = indices(arrays, 0), indices(arrays, 1), floats(arrays, 2)
     places, rates, n = integers(arrays, 3), matrix(arrays, 5), len(floats(arrays, 6))
     split, solved = len(values) - n, part(tape, _SOLVED * n, n)
     for j in range(split):
@@ -96,7 +96,7 @@ def _pullback(values: Array, tape: Array, arrays: int, _: bool) -> float:
     for i in range(n):
         own, is_free = solved[i], abs(tape[_LOG_PIVOT * n + i]) < _LARGEST_LOG_CHANGE
         for k in range(starts[i], starts[i + 1]):
-            solved[np.uint64(columns[k])] -= entries[k] * own
+            solved[columns[k]] -= entries[k] * own
         values[split + i] = own / tape[_PIVOT * n + i]
         tape[_LOG_PIVOT * n + i] = -(1 + own * tape[_WHITE * n + i]) * is_free
     for j in range(split):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_bridge.core.density import Array
-from pymc_bridge.core.native import floats, integers, kernel, matrix, part
+from pymc_bridge.core.native import floats, indices, kernel, matrix, part
 from pymc_bridge.core.transports.interface import Link
 
 HINGE_WIDTH = 1.5  # the finest spacing of the knots
@@ -47,7 +47,7 @@ def _features(hyper: Array, bounded: Array, knots: Array, features: Array, pulle
 
 @kernel
 def _rescale(values: Array, tape: Array, arrays: int, is_forward: bool) -> float:
-    weights, rows, columns = matrix(arrays, 1), integers(arrays, 2), integers(arrays, 3)
+    weights, rows, columns = matrix(arrays, 1), indices(arrays, 2), indices(arrays, 3)
     bases, skew, size = matrix(arrays, 4), matrix(arrays, 5), len(values)
     count, width = matrix(arrays, 1).shape
     features, parts = part(tape, 0, count), part(tape, count, width)
@@ -106,7 +106,7 @@ def _project(rows: Array, vector: Array, amounts: Array) -> None:
 @kernel
 def _pullback(values: Array, tape: Array, arrays: int, _: bool) -> float:
     """The features, parts and shear on the tape become their gradients."""
-    rows, columns, bases = integers(arrays, 2), integers(arrays, 3), matrix(arrays, 4)
+    rows, columns, bases = indices(arrays, 2), indices(arrays, 3), matrix(arrays, 4)
     size, split = len(values), len(matrix(arrays, 5))
     count, width = matrix(arrays, 1).shape
     features, parts = part(tape, 0, count), part(tape, count, width)
