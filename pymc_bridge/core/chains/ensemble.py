@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -58,6 +58,15 @@ class Ensemble:
     def points(self) -> Array:
         return self._state.points
 
+    @cached_property
+    def pilot(self) -> Sample:
+        """The draws that the map was learnt from, or as many if it was not."""
+        return self.draw(self._late_length)
+
+    @property
+    def _late_length(self) -> int:
+        return max(_LATE_WINDOW, _LATE_DRAWS // len(self.points))
+
     def learn(self, request: str = "auto") -> Metric:
         """Refit the map after each window until it settles, and then choose among all kinds."""
         density, structure, count = self._density, self._structure, len(self.points)
@@ -67,7 +76,7 @@ class Ensemble:
         while True:
             # Until the map is good, short paths and frequent fits teach the most.
             if is_near:
-                late, length = late + 1, max(_LATE_WINDOW, _LATE_DRAWS // count)
+                late, length = late + 1, self._late_length
             else:
                 rough, length = rough + 1, int(np.clip(3 * density.size / count, *_ROUGH_WINDOW))
             length *= 1 if density.has_gradient else _BLIND_MOVES

@@ -94,7 +94,8 @@ def tuned_ensemble(
     density: LogDensity, site: Site, structure: Structure, rng: np.random.Generator
 ) -> Ensemble:
     ensemble = ensemble_at(density, site, structure, rng)
-    ensemble.learn()
+    if not (site.metric and site.metric.is_nearly_exact):
+        ensemble.learn()
     ensemble.settle()
     return ensemble
 

@@ -64,6 +64,10 @@ class Metric:
         return bool(self.divergence.mean() < _CLOSE_FIT)
 
     @property
+    def is_nearly_exact(self) -> bool:
+        return self.fisher_divergence < _NEARLY_EXACT
+
+    @property
     def target_accept(self) -> float:
         careful = self.name in ("curved", "mixture") or self.fisher_divergence > ROUGH_FIT
         return _STIFF_ACCEPT if self.is_stiff else _CAREFUL_ACCEPT if careful else _USUAL_ACCEPT
@@ -109,7 +113,7 @@ class Metrics(Candidates[Metric]):
             elif is_funnel:
                 logger.info("No curved metric is tried, as its fit would cost too much.")
         # An approximate dense matrix can be mended while tuning, which a diagonal one cannot.
-        exact = full.name == "sparse" or full.fisher_divergence < _NEARLY_EXACT
+        exact = full.name == "sparse" or full.is_nearly_exact
         is_straight = self.best is not None and self.best.name != "curved"
         if self.request == "diag" or (self.request == "auto" and exact and is_straight):
             yield "diag", self._diagonal
