@@ -152,14 +152,15 @@ class Bridging:
     def _draw_more(self) -> None:
         """Add draws of the proposal, and of the posterior once those hold the error up."""
         density, proposal, stalled = self.density, self._proposal, False
+        may_walk = self._smooth is not None
         mapping = 30 * density.as_calls(20 * self.mixture.work) if self.mixture else 0
         while self._bridge.shared_draws >= 5:
             pairs, before = self._ratios.proposal_radius.size, self._bridge.mcse
             needed = pairs * (before / self.target_mcse) ** 2
             is_rough = stalled or self._bridge.pair_variance > _ROUGH or bool(self._further)
-            walks = bool(self._smooth and is_rough and needed > pairs)
+            walks, is_first_walk = may_walk and is_rough and needed > pairs, not self._further
             price = (density.calls - self._spent) / pairs + mapping
-            price *= 2.5 if walks and not self._further else 1
+            price *= 2.5 if walks and is_first_walk else 1
             most = min(MAX_PAIRS, pairs + self._left / price)
             if needed <= pairs:
                 most = min(most, _SPARE_WORK / price / (density.work + density.size))
@@ -173,6 +174,10 @@ class Bridging:
             added = int(np.ceil((total - pairs) * self._in_time((total - pairs) * price)))
             ratios = extend_ratios(self._ratios, self._target, proposal, added, self.rng)
             self._take(self._with_posterior(ratios, walks))
+            # Chains stick where the map is poor, and a costly model cannot wait for them.
+            if self._further and is_first_walk and density.is_costly and self._bridge.mcse > before:
+                self._further, may_walk = [], False
+                self._take(self._with_posterior(ratios, False))
             all_used = 2 * self._ratios.posterior_radius.size >= self.folds.log_density.size
             stalled = all_used and self._bridge.mcse > before * (pairs / (pairs + added)) ** 0.3
 

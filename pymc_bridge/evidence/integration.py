@@ -22,6 +22,7 @@ _ORDINARY_DRAWS, _ORDINARY_RUNS = 8000, 4  # of `pm.sample`, tuning included; in
 _FEWEST_STEPS, _STEPS_WITHOUT_GRADIENT = 15, 6  # for each draw; for each value of each draw
 _MOST_CALLS = 4_000_000
 _LEAST_FOR_CHAINS = 100_000  # calls, to tune them and draw
+_SWEEPING = 6  # operations on each entry of a factor, for each call
 _USUAL_MCSE, _MOST_MULTIPLE = 0.01, 25  # A tighter target raises the budget, this far.
 _IMMATERIAL_SHARE = 1e-4  # of a stratum whose estimate could be off tenfold and do no harm
 
@@ -152,7 +153,10 @@ class Integration:
             )
         calls = _ORDINARY_RUNS * _ORDINARY_DRAWS * max(steps, _FEWEST_STEPS) * len(strata) ** 0.5
         multiple = np.clip((_USUAL_MCSE / self.target_mcse) ** 2, 1, _MOST_MULTIPLE)
-        return float(min(calls, _ORDINARY_RUNS * density.budget, _MOST_CALLS) * multiple)
+        # With many crossed effects, the map costs more than the model.
+        entries = strata[0].nesting.conditional.factor_size if strata[0].nesting else 0
+        affordable = _ORDINARY_RUNS * density.budget / (1 + density.as_calls(_SWEEPING * entries))
+        return float(min(calls, affordable, _MOST_CALLS) * multiple)
 
     def _is_precise(self, integral: Integral) -> bool:
         """An error that the whole budget could not bring near the target is left as it is."""

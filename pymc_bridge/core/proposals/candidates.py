@@ -115,9 +115,7 @@ class Proposals(Candidates[Proposal]):
             yield "nested, linearised", partial(self._nested, folds, nesting.gaussian.nested)
             if size <= CHEAP_DENSE:
                 yield from self._unnested()
-            # Solves serve best where a normal stands for the latent values, given a few others.
-            is_few = len(nesting.conditional.hyper) <= MAX_TRIANGULAR
-            if is_first := is_few and not self._is_good and self._has_normal_latents(nesting):
+            if is_first := not self._is_good and self._suits_solves(nesting):
                 yield from self._solved(nesting)
             yield from self._layered()
             if not (is_first or self._is_fair or self.structure.hierarchy.bilinear):
@@ -137,6 +135,10 @@ class Proposals(Candidates[Proposal]):
     def _is_fair(self) -> bool:
         """Tell whether more draws or annealing would cost less than a further, costly fit."""
         return self._meets_target or bool(self.best and self.best.fitted.pair_variance < _FAIR)
+
+    @property
+    def _is_hopeless(self) -> bool:
+        return bool(self.best and self.best.fitted.pair_variance > _HOPELESS)
 
     @property
     def _is_good(self) -> bool:
@@ -177,7 +179,7 @@ class Proposals(Candidates[Proposal]):
                 fit_remainder(own, None, straight, values + log_det, pulled[:, own:]), inner
             )
 
-        if self.best and self.best.fitted.pair_variance > _HOPELESS and size > MAX_DENSE:
+        if self._is_hopeless and size > MAX_DENSE:
             # Curved maps then cost more in each step of the annealing than they save.
             yield (
                 "scales alone",
@@ -207,6 +209,17 @@ class Proposals(Candidates[Proposal]):
         if not self._is_good and (newton := nesting.newton()):
             folds = self.folds.thinned(NEWTON_FIT_DRAWS)
             yield "nested", partial(self._nested, folds, newton, _NEWTON_REPEATS)
+
+    def _suits_solves(self, nesting: Nesting) -> bool:
+        """Solves serve best where a normal stands for the latent values, given a few others.
+
+        Cheap ones also cost less to try than layers, which seldom mend a hopeless large map.
+        """
+        if len(nesting.conditional.hyper) > MAX_TRIANGULAR:
+            return False
+        is_cheap = nesting.calls_per_solve < _COSTLY_SOLVE and not self.structure.hierarchy.bilinear
+        is_large = self.density.size > _MOST_LAYERED_DENSE
+        return (is_cheap and is_large and self._is_hopeless) or self._has_normal_latents(nesting)
 
     def _has_normal_latents(self, nesting: Nesting) -> bool:
         """Try the latent values alone, with the hyperparameters held at the anchor."""

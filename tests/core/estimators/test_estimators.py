@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from targets import (
     random_gaussian,
 )
 
+from pymc_bridge.core.chains.annealing import Annealer
 from pymc_bridge.core.density import LOG_2PI
 from pymc_bridge.core.diagnostics.balance import largest_imbalance
 from pymc_bridge.core.estimators.bridge import estimate_bridge, solve_bridge
@@ -123,6 +125,16 @@ def test_further_draws_take_the_error_below_what_a_short_trace_allows():
     outcome = run(density, points, target=0.02)
     assert outcome.sides[0].size > 4000
     assert abs(outcome.bridge.log_evidence) < 4 * outcome.bridge.mcse < 0.15
+
+
+def test_a_costly_density_goes_back_to_the_trace_if_further_chains_stick(monkeypatch):
+    density, points, _ = funnel(14, draws=400)
+    density.work = 40_000
+    folds, rng = folds_of(density, points), np.random.default_rng(0)
+    monkeypatch.setattr(Annealer, "draws", lambda _: itertools.repeat(folds.thinned(16)))
+    outcome = Bridging(density, folds, 0.02, rng).run()
+    assert outcome.sides[0].size == 400
+    assert abs(outcome.bridge.log_evidence) < 4 * outcome.bridge.mcse
 
 
 @pytest.mark.parametrize("undefined", [False, True])
