@@ -4,12 +4,14 @@ import matplotlib
 import pytensor
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 pytest.register_assert_rewrite("support")
 from support import Regression, sample  # noqa: E402
 
 matplotlib.use("agg")
 pytensor.config.cxx = ""  # PyMC would spend minutes in g++ on graphs that it runs once.
+threadpool_limits(1)  # Each worker has one core, on which more threads of BLAS only spin.
 logging.getLogger("pymc").setLevel(logging.ERROR)
 settings.register_profile(
     "quick",
