@@ -128,7 +128,9 @@ def tables(runs):
     by = runs[runs["case"].isin(TWELVE)].groupby(["case", "estimator"], sort=False)
     errors, seconds = by["error"].agg(rms).unstack(), by["seconds"].median().unstack()
     table = errors.reindex(columns=[*ROUTES, "smc", "nautilus"])
-    costs = (errors**2 * seconds).reindex(columns=table.columns)
+    # Few seeds can make our error tiny by luck, so it counts as no less than our mcse.
+    charged = np.fmax(errors, by["mcse"].mean().unstack())
+    costs = (charged**2 * seconds).reindex(columns=table.columns)
     for name in ("no trace", "smc", "nautilus"):
         table[f"{name} s"] = seconds.get(name, np.nan)
     table["efficiency"] = costs[["smc", "nautilus"]].min(axis=1) / costs["no trace"]

@@ -50,6 +50,10 @@ def capped(seconds=300):
     signal.alarm(seconds)
     try:
         yield
+    except SystemError:  # Numba wraps what is raised while its code runs.
+        if signal.alarm(0):
+            raise
+        stop()
     finally:
         signal.alarm(0)
 
