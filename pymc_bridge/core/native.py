@@ -91,7 +91,7 @@ def _reader(kind: Any) -> Callable[[int, int], Array]:
 
 floats, matrix = _reader(VECTOR), _reader(VECTOR.copy(ndim=2))
 integers = _reader(types.Array(types.int64, 1, "C"))
-# An unsigned index is not tested for counting from the end, so sparse loops run 4 times faster.
+# An unsigned index is not tested for counting from the end, so sparse loops take half the time.
 indices = _reader(types.Array(types.uint64, 1, "C"))
 steps_in = _reader(types.Array(types.int64, 2, "C"))
 
