@@ -11,6 +11,7 @@ from support import Regression, sample  # noqa: E402
 
 matplotlib.use("agg")
 pytensor.config.cxx = ""  # PyMC would spend minutes in g++ on graphs that it runs once.
+pytensor.config.numba__fastmath = False  # `pm.sample` then shares its compiled code with ours.
 threadpool_limits(1)  # Each worker has one core, on which more threads of BLAS only spin.
 logging.getLogger("pymc").setLevel(logging.ERROR)
 settings.register_profile(

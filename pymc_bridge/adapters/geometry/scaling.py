@@ -21,6 +21,7 @@ from pymc_bridge.adapters.graphs import (
     reached,
     substitute,
 )
+from pymc_bridge.adapters.linking import repeatable
 from pymc_bridge.adapters.model.compiled import RowFunction
 from pymc_bridge.adapters.model.space import Space
 from pymc_bridge.core.density import Array, Failure
@@ -230,7 +231,8 @@ class _Function:
     def _rows(self) -> RowFunction:
         with COMPILING:
             outputs = [pt.constant(0.0, dtype="float64"), self.result]
-            return RowFunction(pm.compile([self.flat], outputs, mode="NUMBA"), self.width)
+            function = pm.compile([self.flat], outputs, mode=repeatable("NUMBA"))
+            return RowFunction(function, self.width)
 
     def native(self) -> tuple[int, int]:
         if (found := self._rows.native(self.width)) is None:

@@ -17,6 +17,7 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_bridge.adapters.graphs import COMPILING, interpret, kind, reached, substitute
+from pymc_bridge.adapters.linking import repeatable
 from pymc_bridge.adapters.model.compiled import RowFunction
 from pymc_bridge.adapters.model.space import Model, Space
 from pymc_bridge.adapters.model.summing import (
@@ -97,7 +98,7 @@ class MixedSpace(Space):
             except NotImplementedError, NullTypeGradError:
                 logger.info("The model has no gradient, so only its density is used.")
                 outputs = [total]
-            function = pm.compile([flat], outputs, on_unused_input="ignore")
+            function = pm.compile([flat], outputs, mode=repeatable(), on_unused_input="ignore")
         return RowFunction(function, self.size * (len(outputs) - 1))
 
     def density(self, executor: Executor | None = None) -> LogDensity:

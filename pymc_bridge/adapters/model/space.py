@@ -18,6 +18,7 @@ from pytensor.graph import Variable
 from pymc_bridge.adapters import private
 from pymc_bridge.adapters.bambi import models as bambi_models
 from pymc_bridge.adapters.graphs import COMPILING, Evaluator, interpret, interpreting
+from pymc_bridge.adapters.linking import repeatable
 from pymc_bridge.adapters.model.compiled import RowFunction
 from pymc_bridge.adapters.model.workers import through_executor
 from pymc_bridge.core.density import Array, Failure, LogDensity
@@ -121,7 +122,7 @@ class Space:
 
     @property
     def function(self) -> Any:
-        """The very graph that `pm.NUTS` compiles, so that the two share PyTensor's cache."""
+        """The density in the form that `pm.NUTS` takes."""
         return self._density(None)[0]
 
     def row_function(self, mode: str | None = None) -> RowFunction:
@@ -129,7 +130,11 @@ class Space:
 
     def _density(self, mode: str | None) -> tuple[Any, RowFunction]:
         if mode not in self._compiled.densities:
-            options = {"ravel_inputs": True, "initial_point": self.initial_point, "mode": mode}
+            options = {
+                "ravel_inputs": True,
+                "initial_point": self.initial_point,
+                "mode": repeatable(mode),
+            }
             with COMPILING, self.model:
                 try:
                     function, width = self.model.logp_dlogp_function(**options), self.size

@@ -25,6 +25,7 @@ from pymc_bridge.adapters.graphs import (
     reached,
     substitute,
 )
+from pymc_bridge.adapters.linking import repeatable
 from pymc_bridge.adapters.model.space import Space
 from pymc_bridge.core.density import Array
 
@@ -60,7 +61,8 @@ def prior_simulator(
     def compiled() -> Any:
         with COMPILING:
             graph = replace_rng_nodes(substitute(outputs, data))
-            return compile_random([], graph, random_seed=int(rng.integers(2**30)))
+            seed = int(rng.integers(2**30))
+            return compile_random([], graph, random_seed=seed, mode=repeatable())
 
     def draw(count: int) -> tuple[Array, Array]:
         # NumPy refuses a whole batch for one invalid parameter, so then each draw is made alone.

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.raise_op import CheckAndRaise
@@ -53,3 +54,17 @@ def test_and_it_reaches_the_user_from_nutpies_threads(model):
     pytest.importorskip("nutpie")
     with pytest.raises(KeyError, match="too far"):
         pmb.sample(20_000, model=model, nuts_sampler="nutpie", cores=2, random_seed=1, quiet=True)
+
+
+def test_fastmath_changes_no_bit_of_the_density_here_or_in_a_copy():
+    def function():
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("mu"), pm.HalfNormal("sd"), observed=np.sin(np.arange(999)))
+        return Space(model).row_function()
+
+    points = np.random.default_rng(0).normal(size=(50, 2))
+    with pytensor.config.change_flags(numba__fastmath=False):
+        exact = np.c_[function().rows(points, True, Failure())]
+    with pytensor.config.change_flags(numba__fastmath=True):
+        for own in (function(), pickle.loads(pickle.dumps(function()))):
+            np.testing.assert_array_equal(np.c_[own.rows(points, True, Failure())], exact)
