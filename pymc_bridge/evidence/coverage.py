@@ -33,7 +33,7 @@ from pymc_bridge.errors import BridgeError, logger
 from pymc_bridge.evidence import verdicts
 
 _USUAL_DRAWS = 4000  # as `pm.sample` makes
-_POPULATION_LENGTH, _INDEPENDENT_LENGTH = 32, 256  # transitions of each chain
+_INDEPENDENT_LENGTH = 256  # transitions of each chain
 
 
 @dataclass
@@ -191,7 +191,7 @@ class Coverage:
             logger.info("Drawing from all modes together.")
             population = Population(density, found.survey, domain, rng)
             population.tune()
-            atlas, sample = population.atlas, population.draw(_POPULATION_LENGTH)
+            atlas, sample = population.atlas, population.settled()
             whole = self.judged(Stratum(sample, domain.region, draw=population.draw, atlas=atlas))
             return Cover(found, [whole], atlas.mode_of, atlas.modes)
         if (self.is_quick or density.is_costly) and found.is_weighed:

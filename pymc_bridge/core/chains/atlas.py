@@ -81,11 +81,13 @@ class Atlas:
         level = solve_bridge(posterior, proposal, 0.0)
         return float(1 / special.expit(level - posterior).mean() - 2) * 2
 
-    def share_beyond(self, mixture: GaussianMixture, sample: Sample) -> float:
+    def share_beyond(
+        self, mixture: GaussianMixture, sample: Sample, excess: float = _THIN
+    ) -> float:
         """Return the share of draws that a mixture hardly covers."""
         rows = evenly(sample.log_density.size, 2000)
         covered = mixture.assign(sample.rows[rows]).log_density + self.log_evidence
-        return float((sample.log_density.ravel()[rows] - covered > _THIN).mean())
+        return float((sample.log_density.ravel()[rows] - covered > excess).mean())
 
     def refitted(self, points: Array, log_density: Array) -> Atlas:
         placed = Placed.at(self.mixture, points, log_density)

@@ -7,13 +7,16 @@ import numpy as np
 from pymc_bridge.core.chains.atlas import Atlas
 from pymc_bridge.core.chains.hamiltonian import StepSize, accepts, leapfrog, state_at
 from pymc_bridge.core.chains.jumps import Placed, jump, log_share, redraw_values
-from pymc_bridge.core.density import Array, LogDensity
+from pymc_bridge.core.density import Array, LogDensity, evenly
 from pymc_bridge.core.folds import Sample
 from pymc_bridge.core.search.survey import Survey
 from pymc_bridge.core.search.symmetry import Domain
 
-_MOST_CHAINS, _FEWEST_CHAINS = 256, 32
+_MOST_CHAINS, _LONG_CHAINS, _FEWEST_CHAINS = 256, 64, 32
 _ROUND = 12  # transitions between fits of the mixture
+_LENGTH = 32  # transitions of each chain
+_OUT_OF_REACH = 6.0  # log of the posterior over the mixture, which no jump in that time meets
+_MOST_OUT_OF_REACH = 0.05  # of the draws
 _LOCAL_ROUNDS, _MOST_ROUNDS = 1, 12
 _EXACT = 0.02  # the divergence of a mixture that no further fit would improve
 _MOST_STEPS = 16
@@ -55,6 +58,20 @@ class Population:
             self.atlas = self.atlas.refitted(rows, values)
             self._here = Placed.at(self.atlas.mixture, *self._here[:2])
         self.draw(_ROUND)
+
+    def settled(self) -> Sample:
+        """Chains start inside the mixture, and fill what jumps do not reach only by walking there.
+
+        Where that is much, short chains would hold too little of it, so fewer run for longer.
+        """
+        sample, count = self.draw(_LENGTH), len(self._here.points)
+        if self.atlas.share_beyond(self.atlas.mixture, sample, _OUT_OF_REACH) < _MOST_OUT_OF_REACH:
+            return sample
+        kept = evenly(count, min(count, _LONG_CHAINS))
+        self._here = Placed(*(array[kept] for array in self._here))
+        length = _LENGTH * count // len(kept)
+        self.draw(1, thinning=length)
+        return self.draw(length)
 
     def draw(
         self, length: int, thinning: int = 1, learns: bool = False, jumps: bool = True

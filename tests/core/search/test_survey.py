@@ -46,7 +46,7 @@ def integrated(found):
     rng = np.random.default_rng(0)
     population = Population(found.density, found.survey, found.domain, rng)
     population.tune()
-    sample, mixture = population.draw(32), population.atlas.mixture
+    sample, mixture = population.settled(), population.atlas.mixture
     return Bridging(found.density, sample.folds, 0.005, rng, mixture=mixture).run().bridge, sample
 
 
@@ -133,3 +133,22 @@ def test_chains_tune_themselves_from_a_poor_start(gradient):
     ensemble.settle()
     white = Affine.of(mean, np.linalg.cholesky(covariance)).inverse(ensemble.draw(250).rows)[0]
     np.testing.assert_allclose(white.T @ white / len(white), np.eye(4), atol=0.12)
+
+
+def test_chains_run_long_enough_to_fill_what_the_mixture_misses():
+    size, length = 8, 7.0
+    along = np.ones(size) / size**0.5
+
+    def half_on_a_long_ridge(points):
+        place = points @ along
+        across = points - np.outer(place, along)
+        terms = np.log(0.5) + stats.norm.logpdf(place[:, None], 0, [1, length])
+        slope = -place * (special.softmax(terms, axis=1) @ [1, length**-2])
+        rest = -((across**2).sum(axis=1) + (size - 1) * LOG_2PI) / 2
+        return special.logsumexp(terms, axis=1) + rest, np.outer(slope, along) - across
+
+    found, rng = explored(density_of(half_on_a_long_ridge, size), 0, 1), np.random.default_rng(0)
+    population = Population(found.density, found.survey, found.domain, rng)
+    folds, mixture = population.settled().folds, population.atlas.mixture  # the peak's Gaussian
+    bridge = Bridging(found.density, folds, 0.05, rng, mixture=mixture).run().bridge
+    assert abs(bridge.log_evidence) < 3 * bridge.mcse < 0.2
